@@ -1,0 +1,31 @@
+"""Capacity-safe fused all-reduce + RMSNorm. Importing fiar loads neither torch nor CUDA."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from fiar.capacity import Demand, Route
+from fiar.errors import FiarError, PeerError, SetupError, UsageError
+
+if TYPE_CHECKING:
+    from fiar.allreduce import AllReduce
+    from fiar.cluster.bootstrap import init
+
+__version__ = "0.1.0.dev0"
+__all__ = [
+    "AllReduce",
+    "Demand",
+    "FiarError",
+    "PeerError",
+    "Route",
+    "SetupError",
+    "UsageError",
+    "init",
+]
+
+_NEEDS_TORCH = {"AllReduce": "fiar.allreduce", "init": "fiar.cluster.bootstrap"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _NEEDS_TORCH:
+        raise AttributeError(f"module 'fiar' has no attribute {name!r}")
+    return getattr(importlib.import_module(_NEEDS_TORCH[name]), name)

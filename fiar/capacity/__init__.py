@@ -1,0 +1,39 @@
+"""Lamport arithmetic: what a call needs, what a buffer holds, and the route between. No torch."""
+
+from fiar.capacity.buffer import Capacity
+from fiar.capacity.demand import Demand
+from fiar.capacity.layouts import (
+    LAYOUTS,
+    CudaLayout,
+    HostLayout,
+    Layout,
+    MnnvlLayout,
+    Strategy,
+    TrtllmLayout,
+)
+from fiar.capacity.plan import Plan, plan_workspace
+from fiar.capacity.route import DEFAULT_CUTOFF_BYTES, MAX_CHUNKS, Launch, Route, Router
+from fiar.capacity.units import dtype_name, element_bytes, format_bytes, parse_bytes
+
+__all__ = [
+    "DEFAULT_CUTOFF_BYTES",
+    "LAYOUTS",
+    "MAX_CHUNKS",
+    "Capacity",
+    "CudaLayout",
+    "Demand",
+    "HostLayout",
+    "Launch",
+    "Layout",
+    "MnnvlLayout",
+    "Plan",
+    "Route",
+    "Router",
+    "Strategy",
+    "TrtllmLayout",
+    "dtype_name",
+    "element_bytes",
+    "format_bytes",
+    "parse_bytes",
+    "plan_workspace",
+]

@@ -1,0 +1,79 @@
+"""Dtypes, counts and byte sizes, read as people write them."""
+
+import operator
+import re
+from typing import Any
+
+from fiar.errors import UsageError
+
+KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
+MAX_BYTES = 1 << 40
+
+_ELEMENT_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4}
+_DTYPE_ALIASES = {
+    "bf16": "bfloat16",
+    "fp16": "float16",
+    "f16": "float16",
+    "half": "float16",
+    "fp32": "float32",
+    "f32": "float32",
+    "float": "float32",
+}
+# As in vLLM's size limits, K, M and G are powers of two however they are spelled.
+_UNIT_BYTES = {"": 1, "k": KIB, "m": MIB, "g": GIB}
+_SIZE = re.compile(
+    r"(?P<whole>\d{1,3}(?:[,_]\d{3}){1,5}|\d{0,18})(?:\.(?P<fraction>\d{1,18}))?"
+    r"\s*(?:(?P<unit>[kmg])(?:i?b|i)?|b|bytes?)?",
+    re.ASCII,
+)
+
+
+def dtype_name(dtype: object) -> str:
+    """'bfloat16', 'float16' or 'float32', from a torch.dtype or any usual spelling."""
+    text = str(dtype).strip().lower().removeprefix("torch.")
+    name = _DTYPE_ALIASES.get(text, text)
+    if name not in _ELEMENT_BYTES:
+        raise UsageError(f"dtype must be bfloat16, float16 or float32, not {str(dtype)!r:.60}")
+    return name
+
+
+def element_bytes(dtype: object) -> int:
+    return _ELEMENT_BYTES[dtype_name(dtype)]
+
+
+def whole_number(name: str, value: Any, minimum: int = 1) -> int:
+    """`value` as an int, or a UsageError that names the argument."""
+    if isinstance(value, bool) or not hasattr(value, "__index__") or value < minimum:
+        raise UsageError(f"{name} must be an integer of at least {minimum}, not {value!r:.60}")
+    return operator.index(value)
+
+
+def parse_bytes(size: str | int | float, name: str = "a size") -> int:
+    """Bytes from 2097152, '2,097,152', '2MiB', '2 mib' or '0.5MiB', rounded down."""
+    match = _SIZE.fullmatch(" ".join(str(size).lower().split()))
+    if not match or not (match["whole"] or match["fraction"]):
+        raise UsageError(f"{name} must look like 2097152, 2MiB or 0.5MiB, not {size!r:.60}")
+    fraction = match["fraction"] or ""
+    if isinstance(size, str) and not match["unit"] and fraction and fraction != "0":
+        raise UsageError(f"{name} of {size!r} is not whole bytes: add a unit, or group by commas")
+    digits = int(re.sub("[,_]", "", match["whole"]) + fraction)
+    size_bytes = digits * _UNIT_BYTES[match["unit"] or ""] // 10 ** len(fraction)
+    if not 1 <= size_bytes <= MAX_BYTES:
+        raise UsageError(f"{name} must be from 1 byte to {format_bytes(MAX_BYTES)}, not {size!r}")
+    return size_bytes
+
+
+def format_bytes(size_bytes: int) -> str:
+    """'682 KiB', '2 MiB', '1.33 MiB'."""
+    for unit, unit_bytes in ("GiB", GIB), ("MiB", MIB), ("KiB", KIB):
+        if size_bytes >= unit_bytes:
+            return f"{size_bytes / unit_bytes:.2f}".rstrip("0").rstrip(".") + f" {unit}"
+    return f"{size_bytes} B"
+
+
+def round_up(value: int, multiple: int) -> int:
+    return -(-value // multiple) * multiple
+
+
+def round_down(value: int, multiple: int) -> int:
+    return value // multiple * multiple

@@ -1,0 +1,1 @@
+"""The `fiar` command line."""

@@ -1,0 +1,1 @@
+"""Model configs and graph padding, turned into demands. No torch."""

@@ -1,0 +1,1 @@
+"""Kernel sources, and the loader that compiles them once."""

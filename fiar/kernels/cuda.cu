@@ -1,0 +1,133 @@
+// The GPU kernel's entry points. Addresses are passed as integers, which keeps a call cheap.
+#include <tvm/ffi/container/array.h>
+#include <tvm/ffi/function.h>
+
+#include "cuda_kernel.cuh"
+
+namespace fiar {
+namespace {
+
+namespace ffi = tvm::ffi;
+using Kernel = void (*)(Call, Workspace);
+
+void check(cudaError_t status) {
+  if (status == cudaSuccess) return;
+  cudaGetLastError();
+  TVM_FFI_THROW(RuntimeError) << "CUDA error: " << cudaGetErrorString(status);
+}
+
+class OnDevice {
+ public:
+  explicit OnDevice(int device) : device_(device) {
+    check(cudaGetDevice(&previous_));
+    if (previous_ != device_) check(cudaSetDevice(device_));
+  }
+  ~OnDevice() {
+    if (previous_ != device_) cudaSetDevice(previous_);
+  }
+
+ private:
+  int device_, previous_;
+};
+
+template <typename T>
+Kernel kernel_for(bool twoshot, bool many_rows) {
+  if (twoshot) {
+    return many_rows ? all_reduce_kernel<TwoShot<T>, true> : all_reduce_kernel<TwoShot<T>, false>;
+  }
+  return many_rows ? all_reduce_kernel<OneShot<T>, true> : all_reduce_kernel<OneShot<T>, false>;
+}
+
+Kernel kernel_for(const ffi::String& dtype, bool twoshot, bool many_rows) {
+  if (dtype == "bfloat16") return kernel_for<__nv_bfloat16>(twoshot, many_rows);
+  if (dtype == "float16") return kernel_for<__half>(twoshot, many_rows);
+  return kernel_for<float>(twoshot, many_rows);
+}
+
+struct Geometry {
+  unsigned cluster_blocks, clusters, threads;
+  bool pdl;
+
+  // `attributes` has room for two, and must outlive the result.
+  cudaLaunchConfig_t config(cudaLaunchAttribute* attributes, cudaStream_t stream) const {
+    unsigned count = 0;
+    if (cluster_blocks > 1) {
+      attributes[count].id = cudaLaunchAttributeClusterDimension;
+      attributes[count++].val.clusterDim = {cluster_blocks, 1, 1};
+    }
+    if (pdl) {
+      attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+      attributes[count++].val.programmaticStreamSerializationAllowed = 1;
+    }
+    return {dim3(cluster_blocks, clusters), dim3(threads), 0, stream, attributes, count};
+  }
+};
+
+// How many clusters of this shape the device holds at once. Asking also loads the kernel.
+int64_t resident_clusters(int device, ffi::String dtype, bool twoshot, bool many_rows,
+                          unsigned cluster_blocks, unsigned threads) {
+  const OnDevice on_device(device);
+  const Kernel kernel = kernel_for(dtype, twoshot, many_rows);
+  int count;
+  if (cluster_blocks == 1) {
+    int sms;
+    check(cudaDeviceGetAttribute(&sms, cudaDevAttrMultiProcessorCount, device));
+    check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&count, kernel, threads, 0));
+    count *= sms;
+  } else {
+    cudaLaunchAttribute attributes[2];
+    const auto config = Geometry{cluster_blocks, 1, threads, false}.config(attributes, nullptr);
+    check(cudaOccupancyMaxActiveClusters(&count, kernel, &config));
+  }
+  return std::min<int>(count, kMaxBlocks / cluster_blocks);
+}
+
+// Fixes all that depends on the workspace and the shape, and returns the function that launches.
+ffi::Function bind(int device, int rank, ffi::Array<int64_t> peers, int64_t multicast,
+                   int64_t buffer_bytes, int64_t status, double timeout_s, bool pdl,
+                   bool release_early, ffi::String dtype, bool twoshot, uint32_t vectors,
+                   uint32_t row_vectors, int64_t hidden, unsigned cluster_blocks, unsigned clusters,
+                   unsigned threads) {
+  Workspace space{};
+  for (int peer = 0; peer < kWorld; ++peer) space.peers[peer] = reinterpret_cast<uint4*>(peers[peer]);
+  space.local = space.peers[rank];
+  space.multicast = reinterpret_cast<uint4*>(multicast);
+  space.buffer_vectors = buffer_bytes / sizeof(uint4);
+  space.control = reinterpret_cast<Control*>(space.local + 2 * space.buffer_vectors);
+  space.rank = rank;
+  space.timeout_ns = timeout_s * 1e9;
+  space.status = reinterpret_cast<Status*>(status);
+  const Kernel kernel = kernel_for(dtype, twoshot, uint64_t{clusters} * row_vectors < vectors);
+  const Geometry geometry{cluster_blocks, clusters, threads, pdl};
+
+  return ffi::Function::FromTyped([=](int64_t stream, int64_t fp8_scale, int64_t x, int64_t out,
+                                      int64_t weight, int64_t residual, int64_t residual_out,
+                                      float eps, float weight_bias, bool weight_is_fp32) {
+    const Call call{reinterpret_cast<const uint4*>(x),
+                    reinterpret_cast<const uint4*>(residual),
+                    reinterpret_cast<const uint4*>(weight),
+                    reinterpret_cast<void*>(out),
+                    reinterpret_cast<uint4*>(residual_out),
+                    reinterpret_cast<const float*>(fp8_scale),
+                    vectors,
+                    row_vectors,
+                    static_cast<float>(hidden),
+                    eps,
+                    weight_bias,
+                    weight_is_fp32,
+                    release_early};
+    const OnDevice on_device(device);
+    cudaLaunchAttribute attributes[2];
+    const auto config = geometry.config(attributes, reinterpret_cast<cudaStream_t>(stream));
+    check(cudaLaunchKernelEx(&config, kernel, call, space));
+  });
+}
+
+int64_t control_bytes() { return sizeof(Control); }
+
+}  // namespace
+}  // namespace fiar
+
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(bind, fiar::bind);
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(control_bytes, fiar::control_bytes);
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(resident_clusters, fiar::resident_clusters);

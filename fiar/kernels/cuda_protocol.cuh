@@ -1,0 +1,187 @@
+// The protocol of fiar's GPU all-reduce, and its primitives.
+//
+// Interface. Each rank owns two buffers and a Control block, mapped by every other rank. All ranks
+// launch the same calls in the same order. Call n uses buffer n % 2.
+//   one-shot: a rank pushes its input into its slot on every rank, then sums the slots it holds.
+//   two-shot: it pushes each 512-byte granule to that granule's owner; the owner sums and pushes
+//             the sum to every rank.
+//
+// Arrival. An idle word holds kSentinel, and no word that is sent does. A 16-byte store need not
+// land at once, so a vector has arrived when all four words differ from kSentinel. The reader then
+// puts kSentinel back. A rank waits for every word that is sent to it, its own multicast echo too:
+// an echo that landed after the clear would be summed as a peer's data two calls on.
+//
+// Reuse. Every call makes each rank depend on every other. So when a rank pushes for call n + 2,
+// it has finished call n + 1, every peer has started call n + 1, and every peer has therefore
+// finished clearing after call n. A call of no tokens has no such dependency and must not launch.
+//
+// Progress. Pushes never wait, and a sum waits only for pushes, so the waits form no cycle. The
+// launcher keeps the whole grid resident, so no block waits for one that cannot start.
+//
+// Failure. Every wait has a deadline. A rank that misses it writes NaN, marks itself and all peers
+// failed, and names the absent ranks. A failed rank pushes nothing, or a replaying graph would
+// overwrite data that the late rank then sums without any error.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include <cstdint>
+
+namespace fiar {
+
+constexpr int kWorld = FIAR_WORLD_SIZE;
+constexpr int kWarp = 32;
+constexpr int kMaxBlocks = 512;
+constexpr uint32_t kSentinel = 0xFFFFFFFFu;  // NaN in every dtype, as is kSentinel - 1
+
+struct Control {  // follows the buffers, and starts as zeros
+  uint32_t failed;
+  uint32_t reported;
+  uint32_t entered;  // calls that this rank has started
+  uint32_t absent[kWorld];
+  // Calls finished. In device memory for graph replay; one copy a block, so none waits for another.
+  alignas(128) uint32_t epochs[kMaxBlocks];
+};
+
+struct Status {  // pinned host memory
+  uint32_t failed;
+  uint32_t absent[kWorld];
+};
+
+struct Workspace {
+  uint4* local;
+  uint4* multicast;  // null where there is none
+  Control* control;
+  uint32_t buffer_vectors;
+  int rank;
+  uint64_t timeout_ns;
+  Status* status;
+  uint4* peers[kWorld];
+};
+
+// One thread's view of the call.
+struct Progress {
+  uint32_t epoch;
+  bool failed;
+  int overdue_rank;  // whose data this thread timed out on, or -1
+};
+
+__device__ __forceinline__ uint32_t load_word(const uint32_t* address) {
+  return *static_cast<const volatile uint32_t*>(address);
+}
+
+__device__ __forceinline__ void store_word(uint32_t* address, uint32_t value) {
+  *static_cast<volatile uint32_t*>(address) = value;
+}
+
+__device__ __forceinline__ uint4 poll(const uint4* address) {
+  uint4 v;
+  asm volatile("ld.relaxed.sys.global.v4.b32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
+               : "l"(address)
+               : "memory");
+  return v;
+}
+
+__device__ __forceinline__ void push(uint4* address, uint4 v) {
+  asm volatile("st.relaxed.sys.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(address), "r"(v.x),
+               "r"(v.y), "r"(v.z), "r"(v.w)
+               : "memory");
+}
+
+__device__ __forceinline__ void push_multicast(const Workspace& space, uint32_t index, uint4 v) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("multimem.st.relaxed.sys.global.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(
+                   space.multicast + index),
+               "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w)
+               : "memory");
+#endif
+}
+
+// To every rank but `skipped`. A multicast store can skip none.
+__device__ __forceinline__ void push_to_all(const Workspace& space, uint32_t index, uint4 v,
+                                            int skipped) {
+  if (space.multicast) return push_multicast(space, index, v);
+#pragma unroll 8
+  for (int rank = 0; rank < kWorld; ++rank) {
+    if (rank != skipped) push(space.peers[rank] + index, v);
+  }
+}
+
+__device__ __forceinline__ uint4 sentinels() {
+  return {kSentinel, kSentinel, kSentinel, kSentinel};
+}
+
+__device__ __forceinline__ uint4 without_sentinel(uint4 v) {
+  constexpr uint32_t kLast = kSentinel - 1;
+  return {min(v.x, kLast), min(v.y, kLast), min(v.z, kLast), min(v.w, kLast)};
+}
+
+__device__ __forceinline__ bool arrived(uint4 v) {
+  return max(max(v.x, v.y), max(v.z, v.w)) != kSentinel;
+}
+
+// Polls until `first_missing()` is negative, or the call has failed. The clock and the failure flag
+// stay out of the way until the wait is already long.
+template <typename Poll>
+__device__ __forceinline__ void wait_for(const Workspace& space, Progress& progress,
+                                         Poll first_missing) {
+  uint64_t deadline_ns = 0;
+  for (uint32_t spins = 1; !progress.failed; ++spins) {
+    const int missing = first_missing();
+    if (missing < 0) return;
+    if (spins % 256) continue;
+    uint64_t now_ns;
+    asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now_ns));
+    if (deadline_ns == 0) deadline_ns = now_ns + space.timeout_ns;
+    progress.failed = load_word(&space.control->failed);
+    if (!progress.failed && now_ns > deadline_ns) {
+      progress.failed = true;
+      progress.overdue_rank = missing;
+      store_word(&space.control->failed, 1);
+    }
+  }
+}
+
+__device__ __forceinline__ Control* control_of(const Workspace& space, int rank) {
+  return reinterpret_cast<Control*>(space.peers[rank] + 2 * space.buffer_vectors);
+}
+
+__device__ __forceinline__ void tell_all_absent(const Workspace& space, int absent_rank) {
+#pragma unroll 1
+  for (int rank = 0; rank < kWorld; ++rank) {
+    store_word(&control_of(space, rank)->absent[absent_rank], 1);
+  }
+}
+
+// Run by failed threads as they leave.
+__device__ __forceinline__ void report_failure(const Workspace& space, const Progress& progress) {
+  if (progress.overdue_rank >= 0 && atomicExch(&space.control->reported, 1) == 0) {
+    // The overdue rank may itself be waiting, as an owner does, so ask who never started the call.
+    bool named = false;
+#pragma unroll 1
+    for (int rank = 0; rank < kWorld; ++rank) {
+      if (static_cast<int>(load_word(&control_of(space, rank)->entered) - progress.epoch) <= 0) {
+        tell_all_absent(space, rank);
+        named = true;
+      }
+    }
+    if (!named) tell_all_absent(space, progress.overdue_rank);
+    __threadfence_system();
+#pragma unroll 1
+    for (int rank = 0; rank < kWorld; ++rank) store_word(&control_of(space, rank)->failed, 1);
+  } else if (static_cast<int>(threadIdx.x % kWarp) != __ffs(__activemask()) - 1) {
+    return;
+  }
+  __threadfence_system();
+#pragma unroll 1
+  for (int rank = 0; rank < kWorld; ++rank) {
+    if (load_word(&space.control->absent[rank])) {
+      store_word(&space.status->absent[rank], 1);
+      __threadfence_system();
+      store_word(&space.status->failed, 1);
+    }
+  }
+}
+
+}  // namespace fiar

@@ -1,0 +1,83 @@
+// The CPU kernel's entry points. Addresses are passed as integers, which keeps a call cheap.
+#include <tvm/ffi/container/array.h>
+#include <tvm/ffi/extra/c_env_api.h>
+#include <tvm/ffi/function.h>
+
+#include <new>
+
+#include "host_kernel.h"
+
+namespace fiar {
+namespace {
+
+namespace ffi = tvm::ffi;
+
+// Set while Python holds the exception that its signal handler raised.
+thread_local bool signal_pending = false;
+
+bool interrupted() { return signal_pending = TVMFFIEnvCheckSignals() != 0; }
+
+int64_t to_python(Outcome outcome) {
+  if (!signal_pending) return outcome;
+  signal_pending = false;
+  throw ffi::EnvErrorAlreadySet();
+}
+
+Group& group_at(int64_t address) { return *reinterpret_cast<Group*>(address); }
+
+int64_t group_bytes() { return sizeof(Group); }
+
+// Builds a Group in memory that the caller keeps.
+void attach(int64_t group, int64_t memory, int file, int rank, int size, int64_t rank_bytes,
+            int64_t buffer_bytes, double timeout_s, bool spin) {
+  new (&group_at(group)) Group(reinterpret_cast<char*>(memory), file, rank, size, rank_bytes,
+                               buffer_bytes, timeout_s, spin, interrupted);
+}
+
+// Returns the function that makes calls of this shape. `dtype` counts bfloat16, float16, float32.
+ffi::Function bind(int64_t group, int64_t tokens, int64_t hidden, int dtype, bool twoshot) {
+  const Shape shape{uint64_t(tokens), uint64_t(hidden), uint64_t(dtype)};
+  const auto run = dtype == 0 ? all_reduce<BFloat16>
+                              : (dtype == 1 ? all_reduce<Float16> : all_reduce<Float32>);
+  return ffi::Function::FromTyped([=](int64_t x, int64_t out, int64_t weight, int64_t residual,
+                                      int64_t residual_out, float eps, float weight_bias,
+                                      bool weight_is_fp32) {
+    const Operands operands{reinterpret_cast<const void*>(x),
+                            reinterpret_cast<void*>(out),
+                            reinterpret_cast<const void*>(weight),
+                            reinterpret_cast<const void*>(residual),
+                            reinterpret_cast<void*>(residual_out),
+                            eps,
+                            weight_bias,
+                            weight_is_fp32};
+    return to_python(run(group_at(group), shape, twoshot, operands));
+  });
+}
+
+// A step that compares shapes and sends nothing. `dtype` is offset so that it matches no launch.
+int64_t compare_shapes(int64_t address, int64_t tokens, int64_t hidden, int dtype) {
+  Group& group = group_at(address);
+  if (const Outcome outcome = group.verdict()) return outcome;
+  group.begin_step();
+  return to_python(group.meet_on({uint64_t(tokens), uint64_t(hidden), uint64_t(dtype + 3)}));
+}
+
+int64_t verdict(int64_t group) { return group_at(group).verdict(); }
+
+// Whether the verdict names `rank`, and the tokens, width and dtype of its last step.
+ffi::Array<int64_t> testimony(int64_t address, int rank) {
+  const Group& group = group_at(address);
+  const Shape& shape = group.shape(rank);
+  return {int64_t(group.header(rank).blamed.load()), int64_t(shape.tokens), int64_t(shape.hidden),
+          int64_t(shape.dtype % 3)};
+}
+
+}  // namespace
+}  // namespace fiar
+
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(attach, fiar::attach);
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(bind, fiar::bind);
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(compare_shapes, fiar::compare_shapes);
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(group_bytes, fiar::group_bytes);
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(testimony, fiar::testimony);
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(verdict, fiar::verdict);

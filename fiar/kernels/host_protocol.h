@@ -1,0 +1,201 @@
+// The protocol of fiar's CPU all-reduce, over one shared file that every rank maps.
+//
+// Interface. Each rank has a header and two buffers. Step n of the group uses buffer n % 2.
+//   one-shot: a rank copies its input into its buffer, meets the others, and sums all the buffers.
+//   two-shot: after that meeting it sums only its share of the rows, in place; they meet again, and
+//             each reads every share.
+//
+// Arrival. A meeting is one counter that only grows. Adding to it releases what the rank wrote, and
+// seeing it reach the target acquires what all wrote, on weakly ordered CPUs too.
+//
+// Reuse. A rank writes a buffer again only after the meeting of the step between, which no rank
+// joins before it has finished reading.
+//
+// Failure. A rank holds a lock on its byte of the file, which the kernel drops when it dies. The
+// first rank to find a peer dead, late or at odds publishes the verdict, and all ranks adopt it.
+#pragma once
+
+#include <fcntl.h>
+#include <linux/futex.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include <atomic>
+#include <chrono>
+#include <climits>
+#include <cstdint>
+#include <vector>
+
+namespace fiar {
+
+constexpr int kMaxRanks = 256;
+constexpr size_t kHeaderBytes = 512;
+
+// Mirrored in backends/host.py.
+enum Outcome : uint32_t { kDone, kDead, kLate, kDifferent, kInterrupted, kBeingWritten };
+
+struct Shape {
+  uint64_t tokens, hidden, dtype;
+  bool operator==(const Shape& other) const {
+    return tokens == other.tokens && hidden == other.hidden && dtype == other.dtype;
+  }
+};
+
+struct Header {
+  // Only rank 0's copies of these are used.
+  alignas(64) std::atomic<uint32_t> arrivals;
+  std::atomic<uint32_t> sleepers;
+  alignas(64) std::atomic<uint32_t> verdict;
+
+  alignas(64) std::atomic<uint32_t> meetings;  // that this rank has joined
+  std::atomic<uint32_t> blamed;
+  Shape shapes[2];
+};
+static_assert(sizeof(Header) <= kHeaderBytes && std::atomic<uint32_t>::is_always_lock_free);
+
+class Group {
+ public:
+  using Clock = std::chrono::steady_clock;
+
+  // `interrupted` is asked during long waits. Spinning only pays while each rank has a core.
+  Group(char* memory, int file, int rank, int size, size_t rank_bytes, size_t buffer_bytes,
+        double timeout_s, bool spin, bool (*interrupted)())
+      : rank(rank), size(size), memory_(memory), file_(file), rank_bytes_(rank_bytes),
+        buffer_bytes_(buffer_bytes), timeout_(timeout_s), spin_(spin), interrupted_(interrupted) {}
+
+  const int rank, size;
+
+  Header& header(int of) const { return *reinterpret_cast<Header*>(memory_ + of * rank_bytes_); }
+
+  char* buffer(int of) const {
+    return memory_ + of * rank_bytes_ + kHeaderBytes + steps_ % 2 * buffer_bytes_;
+  }
+
+  const Shape& shape(int of) const { return header(of).shapes[steps_ % 2]; }
+
+  Outcome verdict() const {
+    uint32_t verdict = header(0).verdict.load(std::memory_order_acquire);
+    // Bounded, since the writer could die between its two stores.
+    for (int tries = 0; verdict == kBeingWritten && tries < 1000; ++tries) {
+      usleep(1000);
+      verdict = header(0).verdict.load(std::memory_order_acquire);
+    }
+    return verdict == kBeingWritten ? kDead : Outcome(verdict);
+  }
+
+  // Moves on to the other buffer. The caller fills it, and then calls meet_on().
+  void begin_step() { ++steps_; }
+
+  Outcome meet_on(const Shape& own) {
+    header(rank).shapes[steps_ % 2] = own;
+    if (const Outcome outcome = meet()) return outcome;
+    for (int peer = 0; peer < size; ++peer) {
+      if (!(shape(peer) == own)) return publish(kDifferent, minority());
+    }
+    return kDone;
+  }
+
+  Outcome meet() {
+    Header& shared = header(0);
+    header(rank).meetings.store(++meetings_, std::memory_order_relaxed);
+    if (shared.arrivals.fetch_add(1) + 1 == meetings_ * size) {
+      if (shared.sleepers.load()) wake_all();
+      return kDone;
+    }
+    const auto start = Clock::now();
+    while (spin_ && Clock::now() - start < kSpinTime) {
+      for (int i = 0; i < 32; ++i) {
+        if (complete(shared.arrivals.load(std::memory_order_acquire))) return kDone;
+        relax();
+      }
+    }
+    for (auto checked = start;;) {
+      shared.sleepers.fetch_add(1);
+      const uint32_t seen = shared.arrivals.load();
+      const timespec nap{0, std::chrono::nanoseconds(kCheckInterval).count()};
+      if (!complete(seen)) syscall(SYS_futex, &shared.arrivals, FUTEX_WAIT, seen, &nap, nullptr, 0);
+      shared.sleepers.fetch_sub(1);
+      if (complete(shared.arrivals.load(std::memory_order_acquire))) return kDone;
+      if (const Outcome outcome = verdict()) return outcome;
+      const auto now = Clock::now();
+      if (now - checked < kCheckInterval) continue;
+      checked = now;
+      if (const Outcome outcome = look_for_trouble(now - start > timeout_)) return outcome;
+    }
+  }
+
+ private:
+  static constexpr std::chrono::microseconds kSpinTime{200};
+  static constexpr std::chrono::milliseconds kCheckInterval{50};
+
+  static void relax() {
+#if defined(__x86_64__)
+    __builtin_ia32_pause();
+#elif defined(__aarch64__)
+    asm volatile("yield");
+#endif
+  }
+
+  bool complete(uint32_t arrivals) const { return int32_t(arrivals - meetings_ * size) >= 0; }
+
+  void wake_all() const {
+    syscall(SYS_futex, &header(0).arrivals, FUTEX_WAKE, INT_MAX, nullptr, nullptr, 0);
+  }
+
+  bool alive(int peer) const {
+    struct flock lock {};
+    lock.l_type = F_WRLCK;
+    lock.l_whence = SEEK_SET;
+    lock.l_start = peer;
+    lock.l_len = 1;
+    return fcntl(file_, F_GETLK, &lock) != 0 || lock.l_type != F_UNLCK;
+  }
+
+  Outcome look_for_trouble(bool overdue) {
+    if (interrupted_()) return publish(kInterrupted, {rank});
+    std::vector<int> dead, late;
+    for (int peer = 0; peer < size; ++peer) {
+      if (peer != rank && !alive(peer)) dead.push_back(peer);
+      if (int32_t(header(peer).meetings.load() - meetings_) < 0) late.push_back(peer);
+    }
+    // Checked last: a rank that has left after this meeting did nothing wrong.
+    if (complete(header(0).arrivals.load())) return kDone;
+    if (!dead.empty()) return publish(kDead, dead);
+    return overdue ? publish(kLate, late) : kDone;
+  }
+
+  // The ranks whose shape is not the commonest one. The lowest rank breaks a tie.
+  std::vector<int> minority() const {
+    int leader = 0, most = 0;
+    for (int candidate = 0; candidate < size; ++candidate) {
+      int votes = 0;
+      for (int peer = 0; peer < size; ++peer) votes += shape(peer) == shape(candidate);
+      if (votes > most) leader = candidate, most = votes;
+    }
+    std::vector<int> ranks;
+    for (int peer = 0; peer < size; ++peer) {
+      if (!(shape(peer) == shape(leader))) ranks.push_back(peer);
+    }
+    return ranks;
+  }
+
+  Outcome publish(Outcome outcome, const std::vector<int>& ranks) {
+    uint32_t none = kDone;
+    if (header(0).verdict.compare_exchange_strong(none, kBeingWritten)) {
+      for (const int peer : ranks) header(peer).blamed.store(1);
+      header(0).verdict.store(outcome);
+      wake_all();
+    }
+    return verdict();
+  }
+
+  char* const memory_;
+  const int file_;
+  const size_t rank_bytes_, buffer_bytes_;
+  const std::chrono::duration<double> timeout_;
+  const bool spin_;
+  bool (*const interrupted_)();
+  uint32_t steps_ = 0, meetings_ = 0;
+};
+
+}  // namespace fiar

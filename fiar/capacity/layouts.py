@@ -131,6 +131,11 @@ class TrtllmLayout(Layout):
         row_bytes = super().row_bytes(hidden, dtype)
         return round_up(row_bytes, 8 * VECTOR_BYTES) if row_bytes > 8 * KIB else row_bytes
 
+    @property
+    def oneshot_limit_bytes(self) -> int:
+        # This two-shot waits at two full barriers, so FlashInfer switches to it much later.
+        return {2: 256, 4: 32, 8: 21}.get(self.world_size, 1) * MIB
+
     def takes(self, dtype: object) -> bool:
         return (dtype_name(dtype) == "float32") == self.fp32
 

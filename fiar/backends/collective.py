@@ -1,0 +1,98 @@
+"""The plain collective: NCCL, gloo or the engine's own. It needs no workspace."""
+
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from fiar.backends.base import Site
+from fiar.backends.streams import is_capturing
+from fiar.errors import PeerError, UsageError, name_ranks
+
+# Sums a tensor over the ranks. It may work in place, and may then return None.
+Fallback = Callable[[torch.Tensor], torch.Tensor | None]
+
+_ROLL_CALL_S = 1.5
+
+
+class Collective:
+    def __init__(self, site: Site, fallback: Fallback | None) -> None:
+        self._site = site
+        self._in_rank_order = site.settings.batch_invariant
+        self._fallback = None if self._in_rank_order else fallback
+        # gloo stages GPU tensors on the host anyway.
+        self._on_host = site.device.type == "cpu" or not _has_nccl(site.group)
+        if self._on_host and not self._fallback and not _library(site.group, "cpu"):
+            raise UsageError(f"group has no backend that can reduce tensors on {site.device}")
+
+    def require_capturable(self) -> None:
+        is_gloo = self._on_host and not self._fallback and self._site.council.size > 1
+        if is_gloo and is_capturing():
+            raise UsageError(
+                "x takes the collective route, and gloo cannot run during graph capture. "
+                "Declare this shape in demands, pass fallback=, or use an NCCL group"
+            )
+
+    def sum(self, x: torch.Tensor) -> torch.Tensor:
+        """A new tensor with the sum over all ranks."""
+        if self._fallback:
+            own = x.clone(memory_format=torch.contiguous_format)
+            total = self._fallback(own)
+            return own if total is None else total
+        if x.numel() == 0 or self._site.council.size == 1:
+            return x.clone()
+        # gloo would round after every addition.
+        own = x.to(
+            "cpu" if self._on_host else x.device,
+            torch.float32 if self._on_host else x.dtype,
+            copy=True,
+            memory_format=torch.contiguous_format,
+        )
+        try:
+            total = self._gather_and_add(own) if self._in_rank_order else self._reduce(own)
+        except torch.OutOfMemoryError:
+            raise
+        except RuntimeError as error:
+            raise name_absent_ranks(self._site, f"the collective failed: {error}") from error
+        return total.to(x.device, x.dtype)
+
+    def _reduce(self, own: torch.Tensor) -> torch.Tensor:
+        options = self._with_deadline(dist.AllreduceOptions())
+        self._site.group.allreduce([own], options).wait()
+        return own
+
+    def _gather_and_add(self, own: torch.Tensor) -> torch.Tensor:
+        parts = [torch.empty_like(own) for _ in range(self._site.council.size)]
+        options = self._with_deadline(torch._C._distributed_c10d.AllgatherOptions())
+        self._site.group.allgather([parts], [own], options).wait()
+        total = parts[0].float()
+        for part in parts[1:]:
+            total += part
+        return total
+
+    def _with_deadline(self, options: Any) -> Any:
+        options.timeout = timedelta(seconds=self._site.settings.timeout_s)
+        return options
+
+
+def name_absent_ranks(site: Site, problem: str) -> PeerError:
+    """For failures that name nobody: ranks that see one too report in, and the rest are named."""
+    absent = site.council.roll_call(_ROLL_CALL_S)
+    if absent is None:
+        return PeerError(f"rank 0, or the store that it hosts, is out of reach; {problem}", [0])
+    if absent:
+        return PeerError(f"{name_ranks(absent)} did not answer; {problem}", absent)
+    return PeerError(f"every rank answers, so the link between them may be at fault; {problem}")
+
+
+def _library(group: dist.ProcessGroup, device_type: str) -> str | None:
+    try:
+        return group._get_backend(torch.device(device_type)).name()
+    except RuntimeError:
+        return None
+
+
+def _has_nccl(group: dist.ProcessGroup) -> bool:
+    return _library(group, "cuda") not in (None, "gloo")

@@ -1,0 +1,121 @@
+"""CPU ranks on one host: fiar's C++ kernel over an anonymous shared file.
+
+The file has no name in /dev/shm or anywhere else, so it is gone with its last process.
+"""
+
+import ctypes
+import fcntl
+import io
+import mmap
+import os
+import secrets
+from typing import NoReturn
+
+import torch
+
+from fiar.backends.base import Backend, Kernel, Norm, Site, addresses
+from fiar.capacity import HostLayout, Strategy, dtype_name
+from fiar.cluster.council import describe_by_rank
+from fiar.cluster.topology import why_no_shared_memory
+from fiar.errors import PeerError, SetupError, name_ranks
+from fiar.kernels import loader
+
+_DTYPES = (torch.bfloat16, torch.float16, torch.float32)  # as kernels/host.cc counts them
+_OUTCOMES = {  # as in kernels/host_protocol.h
+    1: "died, or closed its AllReduce",
+    2: "did not join the call within {timeout_s:g} s",
+    3: "made a different call ({shapes})",
+    4: "was interrupted by a signal",
+}
+
+
+class HostBackend(Backend):
+    name = "host"
+    exact = True
+    takes_fp32_weights = True
+
+    def __init__(self, site: Site) -> None:
+        super().__init__(site)
+        if site.device.type != "cpu":
+            raise SetupError("it reduces CPU tensors, and device is a GPU")
+        if reason := why_no_shared_memory(site.places):
+            raise SetupError(reason)
+        self._plan = site.plan(HostLayout(site.council.size))
+        self._module = loader.load(loader.build_host())
+        self._group_memory = ctypes.create_string_buffer(self._module.group_bytes())
+        self._group = ctypes.addressof(self._group_memory)
+        self._memory: mmap.mmap | None = None
+        self._file: io.FileIO | None = None
+
+    def open(self) -> None:
+        council, plan = self.site.council, self._plan
+        self._file = self._open_shared_file(plan.allocation_bytes * council.size)
+        self._memory = mmap.mmap(self._file.fileno(), 0)
+        fcntl.lockf(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, council.rank)  # "I am alive"
+        cores = set().union(*council.gather(os.sched_getaffinity(0)))
+        self._module.attach(
+            self._group,
+            ctypes.addressof(ctypes.c_char.from_buffer(self._memory)),
+            self._file.fileno(),
+            council.rank,
+            council.size,
+            plan.allocation_bytes,
+            plan.buffer_bytes,
+            float(council.timeout_s),
+            len(cores) >= council.size,
+        )
+        self.capacities = [self.site.capacity(plan.layout, plan.buffer_bytes)]
+        self.allocation_bytes = plan.allocation_bytes
+
+    def _open_shared_file(self, size_bytes: int) -> io.FileIO:
+        council = self.site.council
+        if council.rank == 0:
+            label = f"fiar-{secrets.token_hex(8)}"
+            file = io.FileIO(os.memfd_create(label), "r+")
+            file.truncate(size_bytes)
+            council.gather((f"/proc/{os.getpid()}/fd/{file.fileno()}", label))
+            return file
+        path, label = council.gather(("", ""))[0]
+        if label not in os.readlink(path):
+            raise SetupError(f"{path} is not rank 0's shared memory")
+        return io.FileIO(path, "r+")
+
+    def fuses(self, hidden: int, dtype: torch.dtype) -> bool:
+        return True
+
+    def bind(self, strategy: Strategy, tokens: int, hidden: int, dtype: torch.dtype) -> Kernel:
+        twoshot = strategy == "twoshot"
+        run = self._module.bind(self._group, tokens, hidden, _DTYPES.index(dtype), twoshot)
+
+        def kernel(x: torch.Tensor, out: torch.Tensor, norm: Norm | None) -> None:
+            if outcome := run(*addresses(x, out, norm)):
+                self._raise(outcome)
+
+        return kernel
+
+    def announce(self, tokens: int, hidden: int, dtype: torch.dtype) -> None:
+        if outcome := self._module.compare_shapes(
+            self._group, tokens, hidden, _DTYPES.index(dtype)
+        ):
+            self._raise(outcome)
+
+    def check(self, wait: bool) -> None:
+        if outcome := self._module.verdict(self._group):
+            self._raise(outcome)
+
+    def _raise(self, outcome: int) -> NoReturn:
+        council = self.site.council
+        blamed, shapes = [], {}
+        for rank in range(council.size):
+            is_blamed, tokens, hidden, dtype = self._module.testimony(self._group, rank)
+            blamed += [rank] * is_blamed
+            shapes[rank] = f"{tokens}x{hidden} {dtype_name(_DTYPES[dtype])}"
+        what = _OUTCOMES[outcome].format(
+            timeout_s=council.timeout_s, shapes=describe_by_rank(shapes)
+        )
+        raise PeerError(f"{name_ranks(blamed)} {what}", blamed)
+
+    def close(self) -> None:
+        for resource in self._memory, self._file:
+            if resource is not None:
+                resource.close()

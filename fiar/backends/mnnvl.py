@@ -1,0 +1,81 @@
+"""GB200 NVL72 and NVSwitch nodes: FlashInfer's multicast kernels."""
+
+import math
+from typing import Any
+
+import torch
+
+from fiar.backends.base import Kernel, Norm, Site
+from fiar.backends.flashinfer import CouncilComm, FlashInferBackend, import_flashinfer
+from fiar.capacity import MnnvlLayout, Strategy
+from fiar.capacity.layouts import VECTOR_BYTES
+from fiar.cluster.topology import why_no_multicast
+from fiar.errors import SetupError
+
+
+class MnnvlBackend(FlashInferBackend):
+    name = "mnnvl"
+
+    def __init__(self, site: Site) -> None:
+        super().__init__(site)
+        if reason := why_no_multicast(site.places):
+            raise SetupError(reason)
+        self._plan = site.plan(MnnvlLayout(site.council.size))
+        self._api = import_flashinfer("comm.trtllm_mnnvl_ar")
+        self._api.get_trtllm_mnnvl_comm_module()  # compiles, which must not happen mid-call
+
+    def _allocate(self) -> None:
+        layout, cap_bytes = self._plan.layout, self.site.settings.max_workspace_bytes
+        self._create(self._plan.request_bytes)
+        granted_bytes = self.workspaces[0].buffer_size_bytes
+        if granted_bytes % layout.buffer_alignment_bytes:
+            # Before 0.6.18 every third allocation size gives a buffer that two-shot faults on.
+            # The next size up is sound, and under a cap so is the next one down.
+            larger = self.allocation_bytes + layout.granularity_bytes
+            if cap_bytes is None or larger <= cap_bytes:
+                self._create(granted_bytes + layout.buffer_alignment_bytes)
+            else:
+                self._create(layout.buffer_bytes(self.allocation_bytes - 1))
+        if cap_bytes is not None and self.allocation_bytes > cap_bytes:
+            raise SetupError(
+                f"the driver rounds the workspace up to {self.allocation_bytes} bytes, "
+                f"past max_workspace_bytes ({cap_bytes})"
+            )
+        self.capacities = [self.site.capacity(layout, self.workspaces[0].buffer_size_bytes)]
+
+    def _create(self, request_bytes: int) -> None:
+        council = self.site.council
+        while self.workspaces:
+            self.workspaces.pop().destroy()
+        mapping = import_flashinfer("comm.mapping").Mapping(
+            world_size=council.size, rank=council.rank, tp_size=council.size
+        )
+        workspace = self._api.MNNVLAllReduceFusionWorkspace(
+            mapping, buffer_size_in_bytes=request_bytes, comm_backend=CouncilComm(council)
+        )
+        self.workspaces = [workspace]
+        self.allocation_bytes = workspace.handle.buf_size + self._plan.layout.reserved_bytes
+        council.require_agreement({"the size of a buffer": workspace.buffer_size_bytes})
+
+    def fuses(self, hidden: int, dtype: torch.dtype) -> bool:
+        # Its mean is over the padded row, which must divide evenly over a cluster's blocks, and
+        # fit in one block's shared memory three times.
+        vectors, rest = divmod(hidden * dtype.itemsize, VECTOR_BYTES)
+        return rest == 0 and vectors // math.gcd(vectors, 8) <= 1024 and vectors <= 4096
+
+    def _bind(self, workspace: Any, strategy: Strategy) -> Kernel:
+        reduce = self._api.trtllm_mnnvl_allreduce
+        reduce_and_normalise = self._api.trtllm_mnnvl_fused_allreduce_add_rmsnorm
+        forced = self._api.MNNVLAllreduceFusionStrategy[strategy.upper()]
+        pdl = self.site.settings.release_early  # with PDL these kernels always release early
+
+        def launch(x: torch.Tensor, out: torch.Tensor, norm: Norm | None) -> None:
+            if norm is None:
+                reduce(x, workspace, pdl, out, forced)
+                return
+            weight, residual, residual_out, eps, bias, _ = norm
+            reduce_and_normalise(
+                x, residual, weight, workspace, eps, out, residual_out, pdl, forced, bias
+            )
+
+        return launch

@@ -1,0 +1,151 @@
+"""Checks a call's tensors before anything is sent, and says whether kernels can take them as is.
+
+This is on the path of every eager call, so the usual case asks each tensor as little as it can.
+"""
+
+import math
+import numbers
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from fiar.backends.norm import FP8
+from fiar.capacity.layouts import VECTOR_BYTES
+from fiar.errors import UsageError
+
+DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+_NOT_DENSE = 1  # stands for the address of a tensor with gaps: it is never aligned
+
+
+class Operands:
+    """The rules for the tensors of calls whose input has one shape and dtype."""
+
+    def __init__(self, x: Any, device: torch.device) -> None:
+        if not isinstance(x, Tensor) or x.layout != torch.strided or x.is_nested:
+            raise UsageError(f"x must be a dense torch.Tensor, not {type(x).__name__}")
+        if x.dtype not in DTYPES:
+            raise UsageError(f"x has dtype {x.dtype}; it must be bfloat16, float16 or float32")
+        if x.ndim == 0 or x.shape[-1] == 0:
+            raise UsageError(f"x has shape {list(x.shape)}; it must be [..., hidden], hidden > 0")
+        self.shape, self.dtype, self.device = x.shape, x.dtype, device
+        self.tokens, self.hidden = math.prod(x.shape[:-1]), x.shape[-1]
+        self._row_shape = x.shape[-1:]
+        self._bytes = x.numel() * x.itemsize
+
+    def new_output(self, dtype: torch.dtype | None = None) -> Tensor:
+        return torch.empty(self.shape, dtype=dtype or self.dtype, device=self.device)
+
+    def check_plain(self, x: Tensor, out: Tensor) -> bool:
+        source, target = self._input_address(x), self._address("out", out, self.dtype, True)
+        return (source | target) % VECTOR_BYTES == 0 and not 0 < abs(source - target) < self._bytes
+
+    def check_fused(
+        self,
+        x: Tensor,
+        weight: Tensor,
+        residual: Tensor | None,
+        out: Tensor,
+        residual_out: Tensor,
+        fp8_scale: Tensor | None,
+    ) -> bool:
+        dtype, size = self.dtype, self._bytes
+        source = self._input_address(x)
+        addend = source if residual is None else self._address("residual", residual, dtype, False)
+        normed = self._address("out", out, dtype if fp8_scale is None else FP8, True)
+        added = self._address("residual_out", residual_out, dtype, True)
+        if not (
+            isinstance(weight, Tensor)
+            and weight.shape == self._row_shape
+            and weight.dtype in DTYPES
+            and weight.device == self.device
+        ):
+            self._refuse("weight", weight, self._row_shape, DTYPES)
+        gains = weight.data_ptr() if weight.is_contiguous() else _NOT_DENSE
+        if (source | addend | normed | added | gains) % VECTOR_BYTES or fp8_scale is not None:
+            return self._check_unusual(x, residual, out, residual_out, fp8_scale) and not (
+                (source | addend | normed | added | gains) % VECTOR_BYTES
+            )
+        if abs(normed - added) < size:
+            raise UsageError("out and residual_out overlap")
+        # An output may be an input exactly. Any other overlap has to go through copies.
+        return not (
+            0 < abs(normed - source) < size
+            or 0 < abs(normed - addend) < size
+            or 0 < abs(added - source) < size
+            or 0 < abs(added - addend) < size
+        )
+
+    def _check_unusual(
+        self,
+        x: Tensor,
+        residual: Tensor | None,
+        out: Tensor,
+        residual_out: Tensor,
+        fp8_scale: Tensor | None,
+    ) -> bool:
+        """For strided tensors and FP8 output. Says whether the outputs are clear of the inputs."""
+        if fp8_scale is not None and not (
+            isinstance(fp8_scale, Tensor)
+            and (fp8_scale.numel(), fp8_scale.dtype) == (1, torch.float32)
+            and fp8_scale.device == self.device
+        ):
+            raise UsageError(f"fp8_scale must be a tensor of one float32 on {self.device}")
+        if _overlap(out, residual_out):
+            raise UsageError("out and residual_out overlap")
+        return not any(
+            _overlap(out, each)
+            or (_overlap(residual_out, each) and residual_out.data_ptr() != each.data_ptr())
+            for each in (x, residual)
+            if each is not None
+        )
+
+    def _input_address(self, x: Tensor) -> int:
+        if x.device != self.device:
+            self._refuse("x", x, self.shape, (self.dtype,))
+        if x.requires_grad and torch.is_grad_enabled():
+            raise UsageError("x requires grad, and fiar has no backward pass. Use torch.no_grad()")
+        return x.data_ptr() if x.is_contiguous() else _NOT_DENSE
+
+    def _address(self, name: str, tensor: Tensor, dtype: torch.dtype, is_output: bool) -> int:
+        if not (
+            isinstance(tensor, Tensor)
+            and tensor.shape == self.shape
+            and tensor.dtype is dtype
+            and tensor.device == self.device
+        ):
+            self._refuse(name, tensor, self.shape, (dtype,))
+        if tensor.is_contiguous():
+            return tensor.data_ptr()
+        strides = zip(tensor.shape, tensor.stride(), strict=True)
+        if is_output and any(size > 1 and stride == 0 for size, stride in strides):
+            raise UsageError(f"{name} is an expanded tensor, whose elements share memory")
+        return _NOT_DENSE
+
+    def _refuse(
+        self, name: str, tensor: Any, shape: torch.Size, dtypes: tuple[torch.dtype, ...]
+    ) -> NoReturn:
+        if not isinstance(tensor, Tensor):
+            raise UsageError(f"{name} must be a torch.Tensor, not {type(tensor).__name__}")
+        if tensor.shape != shape:
+            raise UsageError(f"{name} has shape {list(tensor.shape)}; it must be {list(shape)}")
+        if tensor.dtype not in dtypes:
+            allowed = " or ".join(map(str, dtypes))
+            raise UsageError(f"{name} has dtype {tensor.dtype}; it must be {allowed}")
+        raise UsageError(f"{name} is on device {tensor.device}; this AllReduce is on {self.device}")
+
+
+def _overlap(first: Tensor, second: Tensor) -> bool:
+    """Whether they surely share memory. Strided tensors may interleave, so only a shared start."""
+    gap_bytes = second.data_ptr() - first.data_ptr()
+    if first.is_contiguous() and second.is_contiguous():
+        return -second.nbytes < gap_bytes < first.nbytes
+    return gap_bytes == 0
+
+
+def finite_number(name: str, value: Any, minimum: float = -math.inf) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or float(value) < minimum:
+        raise UsageError(f"{name} must be a number of at least {minimum:g}, not {value!r:.60}")
+    if not math.isfinite(value):
+        raise UsageError(f"{name} must be finite, not {value!r}")
+    return float(value)

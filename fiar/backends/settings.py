@@ -1,0 +1,83 @@
+"""An AllReduce's arguments, checked. All ranks must hold the same Settings."""
+
+import numbers
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from fiar.capacity import Demand, parse_bytes
+from fiar.errors import UsageError
+
+BACKEND_NAMES = ("mnnvl", "trtllm", "cuda", "host", "collective")
+MAX_TIMEOUT_S = 1e7
+
+
+@dataclass(frozen=True)
+class Settings:
+    demands: tuple[Demand, ...]
+    device_type: str
+    backend: str
+    max_workspace_bytes: int | None
+    batch_invariant: bool
+    has_fallback: bool
+    timeout_s: float
+    cutoff_bytes: int
+    oneshot_limit_bytes: int | None  # None: the backend's own
+    check_shapes: bool
+    pdl: bool
+    release_early: bool
+
+    def __post_init__(self) -> None:
+        if self.backend not in ("auto", *BACKEND_NAMES):
+            choices = ", ".join(BACKEND_NAMES)
+            raise UsageError(f"backend must be auto or one of {choices}, not {self.backend!r}")
+        if not isinstance(self.timeout_s, numbers.Real) or not 0 < self.timeout_s <= MAX_TIMEOUT_S:
+            raise UsageError(
+                f"timeout_s must be above 0 and at most {MAX_TIMEOUT_S:g}, not {self.timeout_s!r}"
+            )
+        if self.release_early and not self.pdl:
+            raise UsageError("release_early needs pdl=True")
+
+    def for_comparison(self) -> dict[str, object]:
+        """What ranks must agree on. Each may have a timeout of its own."""
+        agreed = vars(self) | {"demands": ", ".join(map(str, self.demands))}
+        del agreed["timeout_s"]
+        return agreed
+
+
+def read_demands(demands: Any) -> tuple[Demand, ...]:
+    """Sorted and without repeats, so that the order in which callers declare has no effect."""
+    try:
+        listed = [demands] if isinstance(demands, Demand) else list(demands)
+    except TypeError:
+        listed = []
+    if not listed or not all(isinstance(each, Demand) for each in listed):
+        raise UsageError(f"demands must be one or more fiar.Demand, not {demands!r:.80}")
+    return tuple(sorted(set(listed)))
+
+
+def read_size(name: str, size: Any, *, zero_allowed: bool = False) -> int | None:
+    if size is None or (zero_allowed and size == 0):
+        return size
+    return parse_bytes(size, name)
+
+
+def read_device(device: Any) -> torch.device:
+    """With its index filled in. By default the current GPU, or the CPU where there is none."""
+    if device is None:
+        device = "cuda" if torch.cuda.is_available() else "cpu"
+    try:
+        device = torch.device(device)
+    except (RuntimeError, TypeError) as error:
+        raise UsageError(f"device must be 'cpu' or a CUDA device, not {device!r}") from error
+    if device.type == "cpu":
+        return torch.device("cpu")
+    if device.type != "cuda":
+        raise UsageError(f"device must be 'cpu' or a CUDA device, not {str(device)!r}")
+    gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    if (device.index or 0) >= gpus:
+        raise UsageError(f"device is {str(device)!r}, but torch finds {gpus} GPUs")
+    return torch.device(
+        "cuda", torch.cuda.current_device() if device.index is None else device.index
+    )

@@ -1,0 +1,89 @@
+"""One node without multicast: FlashInfer's TensorRT-LLM kernels."""
+
+from typing import Any
+
+import torch
+
+from fiar.backends.base import Kernel, Norm, Site
+from fiar.backends.flashinfer import CouncilComm, FlashInferBackend, import_flashinfer
+from fiar.capacity import Strategy, TrtllmLayout
+from fiar.capacity.layouts import VECTOR_BYTES
+from fiar.cluster.topology import why_no_peer_mapping, why_not_one_host
+from fiar.errors import SetupError
+
+
+class TrtllmBackend(FlashInferBackend):
+    name = "trtllm"
+
+    def __init__(self, site: Site) -> None:
+        super().__init__(site)
+        if reason := why_not_one_host(site.places) or why_no_peer_mapping(site.places):
+            raise SetupError(reason)
+        # A workspace takes fp32 or the 16-bit dtypes, so mixed demands need one of each.
+        kinds = sorted({demand.dtype == "float32" for demand in site.settings.demands})
+        layouts = [TrtllmLayout(site.council.size, fp32=fp32) for fp32 in kinds]
+        self._plans = [site.plan(layout, share=len(layouts)) for layout in layouts]
+        self._api = import_flashinfer("comm.allreduce")
+        self._ipc = import_flashinfer("comm.trtllm_ar")
+        self._ipc.get_trtllm_comm_module()  # compiles, which must not happen mid-call
+
+    def _allocate(self) -> None:
+        council = self.site.council
+        for plan in self._plans:
+            dtype = torch.float32 if plan.layout.takes("float32") else torch.bfloat16
+            workspace = self._api.TRTLLMAllReduceFusionWorkspace(
+                tp_size=council.size,
+                tp_rank=council.rank,
+                # Only the product of these two counts.
+                max_token_num=plan.buffer_bytes // (council.size * VECTOR_BYTES),
+                hidden_dim=VECTOR_BYTES // dtype.itemsize,
+                dtype=dtype,
+                comm_backend=CouncilComm(council),
+                group=self.site.group,
+            )
+            self.workspaces.append(workspace)
+            # Older releases size the two-shot buffer for 16 bits, too small for fp32 on two ranks.
+            sizes = workspace.metadata
+            granted_bytes = min(
+                sizes["lamport_comm_size"], sizes["buffer_size"] * council.size // 2
+            )
+            self.capacities.append(self.site.capacity(plan.layout, granted_bytes))
+            taken_bytes = sum(memory.allocation_size for memory in workspace.mem_handles)
+            self.allocation_bytes += taken_bytes or plan.allocation_bytes
+
+    def fuses(self, hidden: int, dtype: torch.dtype) -> bool:
+        # Its mean is over the padded row.
+        return self.capacity(dtype).layout.row_bytes(hidden, dtype) == hidden * dtype.itemsize
+
+    def _bind(self, workspace: Any, strategy: Strategy) -> Kernel:
+        settings, patterns = self.site.settings, self._api.AllReduceFusionPattern
+        options = {
+            "workspace": workspace,
+            "use_oneshot": strategy == "oneshot",
+            "launch_with_pdl": settings.pdl,
+            "trigger_completion_at_end": not settings.release_early,
+            "fp32_acc": not workspace.metadata["use_fp32_lamport"],  # else it sums in 16 bits
+        }
+
+        def launch(x: torch.Tensor, out: torch.Tensor, norm: Norm | None) -> None:
+            if norm is None:
+                self._api.allreduce_fusion(x, pattern=patterns.kAllReduce, output=out, **options)
+                return
+            self._api.allreduce_fusion(
+                x,
+                pattern=patterns.kARResidualRMSNorm,
+                norm_out=out,
+                residual_in=norm.residual,
+                residual_out=norm.residual_out,
+                rms_gamma=norm.weight,
+                rms_eps=norm.eps,
+                weight_bias=norm.weight_bias,
+                **options,
+            )
+
+        return launch
+
+    def _destroy(self, workspace: Any) -> None:
+        # destroy() alone leaves the memory in a table of FlashInfer's.
+        self._ipc.trtllm_destroy_ipc_workspace_for_all_reduce_fusion(workspace.ipc_handles)
+        workspace.destroy()

@@ -1,0 +1,1 @@
+"""Launchers, votes and topology: how ranks find each other and agree."""

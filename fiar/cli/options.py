@@ -6,10 +6,11 @@ from typing import Any
 
 import click
 
-from fiar.capacity import dtype_name, parse_bytes
+from fiar.capacity import LAYOUTS, dtype_name, parse_bytes
 from fiar.errors import UsageError
 
 MAX_COUNT = 1 << 31
+MAX_LOCAL_RANKS = 256
 
 
 class Parsed(click.ParamType):
@@ -63,3 +64,37 @@ class ListCommand(click.Command):
                 spread.append(flag)
             spread.append(arg)
         return super().parse_args(ctx, spread)
+
+
+def rank_options(function: Callable[..., None]) -> Callable[..., None]:
+    """The options of commands that run on several ranks."""
+    for option in (
+        click.option(
+            "--timeout",
+            "timeout_s",
+            type=click.FloatRange(0, 1e7, min_open=True),
+            default=600,
+            show_default=True,
+            help="Seconds to wait for another rank.",
+        ),
+        click.option(
+            "--device",
+            type=click.Choice(["cuda", "cpu"], case_sensitive=False),
+            help="Where the tensors are.  [default: cuda, if there is a GPU]",
+        ),
+        click.option(
+            "--nproc",
+            type=click.IntRange(1, MAX_LOCAL_RANKS),
+            help="Start this many ranks on this host.  [default: the launcher's ranks, or one]",
+        ),
+    ):
+        function = option(function)
+    return function
+
+
+backend_option = click.option(
+    "--backend",
+    type=click.Choice(["auto", *LAYOUTS, "collective"], case_sensitive=False),
+    default="auto",
+    show_default=True,
+)

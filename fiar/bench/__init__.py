@@ -1,0 +1,1 @@
+"""Measurement: checked cases, timing methods, peers and profiles."""

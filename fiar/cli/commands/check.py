@@ -1,0 +1,89 @@
+"""`fiar check`: proves that a job's ranks get right answers."""
+
+from functools import partial
+from typing import Any
+
+import click
+
+from fiar.capacity import format_bytes
+from fiar.cli.options import (
+    COUNT,
+    DTYPE,
+    SIZE,
+    ListCommand,
+    backend_option,
+    json_option,
+    rank_options,
+)
+from fiar.cli.output import print_json, print_table, printable
+from fiar.errors import PeerError, SetupError
+
+MAX_HIDDEN = 1 << 17
+
+
+@click.command(
+    "check",
+    cls=ListCommand,
+    epilog="\b\nExamples:\n  fiar check --nproc 8\n"
+    "  torchrun --nproc-per-node 4 -m fiar check --backend mnnvl",
+)
+@rank_options
+@backend_option
+@click.option("--hidden", type=COUNT, default=7168, show_default=True, help="The width.")
+@click.option("--dtype", "dtypes", type=DTYPE, multiple=True, help="[default: bf16 fp16 fp32]")
+@click.option("--max-workspace", type=SIZE, help="A cap on the workspace, such as 2MiB.")
+@json_option
+def command(
+    nproc: int | None,
+    device: str | None,
+    timeout_s: float,
+    backend: str,
+    hidden: int,
+    dtypes: tuple[str, ...],
+    max_workspace: int | None,
+    as_json: bool,
+) -> None:
+    """Run the fused all-reduce + RMSNorm, check every element, and time it."""
+    if hidden > MAX_HIDDEN:
+        raise click.BadParameter(f"at most {MAX_HIDDEN}", param_hint="--hidden")
+    from fiar.bench.selfcheck import run_check
+    from fiar.cli.ranks import run_on_ranks
+
+    job = partial(
+        run_check,
+        backend=backend,
+        hidden=hidden,
+        dtypes=dtypes or ("bfloat16", "float16", "float32"),
+        max_workspace_bytes=max_workspace,
+        timeout_s=timeout_s,
+    )
+    try:
+        report, should_print = run_on_ranks(job, nproc, device, timeout_s)
+    except (SetupError, PeerError) as error:
+        if as_json and nproc:
+            print_json({"ok": False, "world_size": nproc, "backend": None, "error": str(error)})
+        raise
+    if should_print:
+        (print_json if as_json else _print_for_people)(report)
+    if not report["ok"]:
+        raise SystemExit(1)
+
+
+def _print_for_people(report: dict[str, Any]) -> None:
+    ranks = f"{report['world_size']} rank{'s' * (report['world_size'] > 1)}"
+    click.echo(
+        f"{ranks} on {report['device']}, backend {report['backend']}, "
+        f"{format_bytes(report['allocation_bytes'])} of workspace a rank"
+    )
+    for name, reason in report["passed_over"].items():
+        click.echo(f"Not {name}: {printable(reason)}")
+    click.echo()
+    keys = ("tokens", "hidden", "dtype", "route", "time_us", "wrong")
+    rows = [["-" if row[key] is None else row[key] for key in keys] for row in report["rows"]]
+    print_table(["tokens", "hidden", "dtype", "route", "time (us)", "#wrong"], rows)
+    click.echo()
+    if not any(row["time_us"] for row in report["rows"]):
+        click.echo("Not timed: the ranks take turns on one GPU. Use `fiar bench --method solo`.")
+    if report["world_size"] == 1:
+        click.echo("One rank sends nothing. Give --nproc, or run this under a launcher.")
+    click.echo("OK" if report["ok"] else "FAILED: some elements are wrong")

@@ -18,6 +18,7 @@ from fiar.serving.padding import Dispatcher
 from fiar.serving.widths import ModelWidths
 
 STANDALONE = "draft_model"
+MARKOV_SOURCE = "drafter Markov head"
 # Methods whose proposer runs no tensor-parallel layers, so it all-reduces nothing.
 METHODS_WITHOUT_ALL_REDUCE = frozenset(
     (
@@ -174,7 +175,7 @@ class Deployment:
         graphs, decode = requests(drafter.graph_tokens), requests(drafter.decode_tokens)
         most = max(self.max_num_seqs, *graphs, *decode)
         tokens = max(min(most, self.tokens_within(self._limit_bytes, hidden)), 1)
-        demand = Demand(hidden, tokens, self.dtype, "drafter Markov head")
+        demand = Demand(hidden, tokens, self.dtype, MARKOV_SOURCE)
         return Caller(demand.source, hidden, graphs, decode, most, demand)
 
     def _dispatcher(self, role: str) -> Dispatcher:

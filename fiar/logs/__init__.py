@@ -1,0 +1,1 @@
+"""Finds capacity errors in server logs, and explains them. No torch."""

@@ -1,0 +1,118 @@
+"""Stops a later `plan()` from overwriting metadata that an earlier one has yet to copy.
+
+FlashInfer's planner writes into one pinned buffer a wrapper and queues a copy of it to the device.
+The guard turns that buffer's attribute into a descriptor which gives each plan a safe buffer. Every
+way to plan reads the attribute, `fast_decode_plan` included, and no assignment can undo it.
+"""
+
+import functools
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from fiar.attention.staging_buffers import release_pinned, take_pageable, take_pinned
+from fiar.attention.wrappers import DESTINATIONS, find_wrappers, wrapper_classes
+from fiar.errors import UsageError
+
+MODES = ("events", "pageable")
+_PLAN_METHODS = ("plan", "begin_forward")
+_CAPTURE_REFUSAL = (
+    "plan() was called during CUDA graph capture. A graph would replay the copy from a host buffer "
+    "that has since been reused: plan before the capture, and again before each replay"
+)
+_ALL: Any = object()  # not None, which a wrapper that is made lazily may still be
+_lock = threading.Lock()
+
+
+def guard_staging(wrapper: Any = _ALL, *, mode: str = "events") -> dict[str, str]:
+    """Guard `wrapper` and the wrappers that it holds or, with no argument, all present and future.
+
+    "events" recycles pinned buffers by CUDA events. "pageable" stages in ordinary memory, whose
+    copies can block the host. A mode given for one wrapper outranks the mode given for all.
+
+    Returns, by class name, the mode in force, or "flashinfer" where FlashInfer has its own guard.
+    """
+    if mode not in MODES:
+        raise UsageError(f"mode must be 'events' or 'pageable', not {mode!r:.60}")
+    classes = wrapper_classes()
+    with _lock:
+        if wrapper is _ALL:
+            guarded = list(classes)
+            for cls in guarded:
+                _guard_class(cls, classes[cls], mode)
+        else:
+            found = list(find_wrappers(wrapper))
+            if not found:
+                raise UsageError(f"{wrapper!r:.60} is no FlashInfer wrapper, and holds none")
+            guarded = [cls for _, cls in found]
+            for instance, cls in found:
+                _guard_instance(instance, classes[cls], mode)
+    return {cls.__name__: mode if classes[cls] else "flashinfer" for cls in guarded}
+
+
+class _StagingBuffer:
+    """Stands in for a wrapper's staging attribute."""
+
+    def __init__(self, destination: str) -> None:
+        self._destination = destination
+
+    def __get__(self, wrapper: Any, owner: type | None = None) -> Any:
+        if wrapper is None:
+            return self
+        if torch.cuda.is_current_stream_capturing():
+            raise UsageError(_CAPTURE_REFUSAL)
+        # The planner checks its writes against the size of the device buffer alone.
+        destination = getattr(wrapper, self._destination)
+        if wrapper._fiar_staging_mode == "pageable":
+            return take_pageable(destination.nbytes)
+        return take_pinned(destination.get_device(), destination.nbytes)
+
+    def __set__(self, wrapper: Any, buffer: torch.Tensor) -> None:
+        """Drops the buffer that the constructor or `reset_workspace_buffer` has just made."""
+
+
+def _guard_class(cls: Any, attributes: tuple[str, ...], mode: str) -> None:
+    is_guarded = hasattr(cls, "_fiar_staging_mode")
+    cls._fiar_staging_mode = mode
+    if is_guarded:
+        return
+    for name in attributes:
+        setattr(cls, name, _StagingBuffer(DESTINATIONS[name]))
+    for name in _PLAN_METHODS:
+        if hasattr(cls, name):
+            setattr(cls, name, _guarded_plan(getattr(cls, name)))
+
+
+def _guard_instance(wrapper: Any, attributes: tuple[str, ...], mode: str) -> None:
+    if not hasattr(wrapper, "_fiar_staging_mode"):
+        wrapper.__class__ = _guarded_subclass(wrapper.__class__, attributes)
+    wrapper._fiar_staging_mode = mode
+    # torch does not know of the planner's copies, and would hand a freed buffer straight out
+    # again. So a wrapper that has planned keeps its old one.
+    state = vars(wrapper)
+    if not any(name.startswith("_plan_info") and state[name] is not None for name in state):
+        for name in attributes:
+            state.pop(name, None)
+
+
+@functools.cache
+def _guarded_subclass(cls: type, attributes: tuple[str, ...]) -> type:
+    subclass = type(cls.__name__, (cls,), {"__doc__": cls.__doc__})
+    _guard_class(subclass, attributes, MODES[0])
+    return subclass
+
+
+def _guarded_plan(plan: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(plan)
+    def guarded(*args: Any, **kwargs: Any) -> Any:
+        # Here as well as in the descriptor: by then `plan` has made calls that break the capture.
+        if torch.cuda.is_current_stream_capturing():
+            raise UsageError(_CAPTURE_REFUSAL)
+        try:
+            return plan(*args, **kwargs)
+        finally:
+            release_pinned()
+
+    return guarded

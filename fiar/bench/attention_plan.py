@@ -1,0 +1,119 @@
+"""Host time of the decode wrapper's `plan()`: stock, and under each mode of the staging guard."""
+
+import functools
+import statistics
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+
+from fiar.attention import guard_staging
+from fiar.capacity.units import MIB
+
+IMPLEMENTATIONS = ("stock", "pageable", "events")
+PLANS_AHEAD = 8
+_QO_HEADS, _KV_HEADS, _HEAD_DIM, _PAGE_TOKENS = 8, 2, 64, 16
+_PAGES_A_REQUEST, _POOL_PAGES = 32, 256
+_BUSY_CYCLES = 200_000_000  # about 0.1 s
+_WARM_UP_PLANS = 30
+_SCRATCH_BYTES = 1024 * MIB  # graph-mode plans reserve 32 KiB a request
+
+Plan = Callable[[], None]
+
+
+def describe() -> dict[str, str]:
+    import flashinfer
+
+    return {
+        "gpu": torch.cuda.get_device_name(),
+        "flashinfer": flashinfer.__version__,
+        "torch": torch.__version__,
+    }
+
+
+def measure(batches: Sequence[int], repeats: int, device: str = "cuda") -> Iterator[dict[str, Any]]:
+    """A row for each way to plan, batch size and implementation."""
+    scratch = torch.empty(_SCRATCH_BYTES, dtype=torch.uint8, device=device)
+    for entry in "plan", "fast_decode_plan":
+        for batch in batches:
+            made = {name: _make(name, entry, batch, scratch) for name in IMPLEMENTATIONS}
+            times_us = _median_times_us({name: plan for name, (_, plan) in made.items()}, repeats)
+            outputs = _outputs([wrapper for wrapper, _ in made.values()], batch, device)
+            for (name, (_, plan)), output in zip(made.items(), outputs, strict=True):
+                longest_ms, waited = _plan_behind_busy_gpu(plan)
+                yield {
+                    "entry": entry,
+                    "batch": batch,
+                    "implementation": name,
+                    "time_us": round(times_us[name], 2),
+                    "ratio_to_stock": round(times_us[name] / times_us["stock"], 3),
+                    "longest_ahead_ms": round(longest_ms, 3),
+                    "waited": waited,
+                    "wrong": int((output != outputs[0]).sum()),
+                }
+
+
+def _make(implementation: str, entry: str, batch: int, scratch: torch.Tensor) -> tuple[Any, Plan]:
+    import flashinfer
+
+    # Pinned, so that the staging buffer is the only pageable source of any size.
+    indptr = torch.empty(batch + 1, dtype=torch.int32, pin_memory=True)
+    torch.arange(0, (batch + 1) * _PAGES_A_REQUEST, _PAGES_A_REQUEST, out=indptr)
+    last_page_len = torch.empty(batch, dtype=torch.int32, pin_memory=True).fill_(_PAGE_TOKENS)
+    indices = torch.arange(int(indptr[-1]), dtype=torch.int32, device=scratch.device) % _POOL_PAGES
+    options: dict[str, Any] = {}
+    if entry == "fast_decode_plan":
+        options = {
+            "use_cuda_graph": True,
+            "paged_kv_indptr_buffer": indptr.to(scratch.device, copy=True),
+            "paged_kv_indices_buffer": indices.clone(),
+            "paged_kv_last_page_len_buffer": last_page_len.to(scratch.device, copy=True),
+        }
+    wrapper = flashinfer.BatchDecodeWithPagedKVCacheWrapper(
+        scratch, use_tensor_cores=True, backend="fa2", **options
+    )
+    if implementation != "stock":
+        guard_staging(wrapper, mode=implementation)
+    arguments = indptr, indices, last_page_len, _QO_HEADS, _KV_HEADS, _HEAD_DIM, _PAGE_TOKENS
+    wrapper.plan(*arguments)
+    if entry == "plan":
+        return wrapper, functools.partial(wrapper.plan, *arguments)
+    return wrapper, functools.partial(flashinfer.decode.fast_decode_plan, wrapper, *arguments)
+
+
+def _time_ns(plan: Plan) -> int:
+    start_ns = time.perf_counter_ns()
+    plan()
+    return time.perf_counter_ns() - start_ns
+
+
+def _median_times_us(plans: dict[str, Plan], repeats: int) -> dict[str, float]:
+    """The implementations take turns, in changing order, so that drift falls on all alike."""
+    names = list(plans)
+    samples_ns: dict[str, list[int]] = {name: [] for name in names}
+    for turn in range(_WARM_UP_PLANS + repeats):
+        first = turn % len(names)
+        for name in names[first:] + names[:first]:
+            torch.cuda.synchronize()
+            samples_ns[name].append(_time_ns(plans[name]))
+    return {name: statistics.median(samples_ns[name][_WARM_UP_PLANS:]) / 1e3 for name in names}
+
+
+def _plan_behind_busy_gpu(plan: Plan) -> tuple[float, bool]:
+    """The longest of a run of plans, and whether the GPU had got free before they were done."""
+    torch.cuda.synchronize()
+    torch.cuda._sleep(_BUSY_CYCLES)
+    free = torch.cuda.Event()
+    free.record()
+    longest_ns = max(_time_ns(plan) for _ in range(1 + PLANS_AHEAD))
+    waited = free.query()
+    torch.cuda.synchronize()
+    return longest_ns / 1e6, waited
+
+
+def _outputs(wrappers: Sequence[Any], batch: int, device: str) -> list[torch.Tensor]:
+    half: dict[str, Any] = {"dtype": torch.float16, "device": device}
+    cache = torch.randn(_POOL_PAGES, 2, _PAGE_TOKENS, _KV_HEADS, _HEAD_DIM, **half)
+    query = torch.randn(batch, _QO_HEADS, _HEAD_DIM, **half)
+    return [wrapper.run(query, cache) for wrapper in wrappers]

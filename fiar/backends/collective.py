@@ -1,6 +1,7 @@
 """The plain collective: NCCL, gloo or the engine's own. It needs no workspace."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from datetime import timedelta
 from typing import Any
 
@@ -9,12 +10,14 @@ import torch.distributed as dist
 
 from fiar.backends.base import Site
 from fiar.backends.streams import is_capturing
+from fiar.cluster.council import Abandoned
 from fiar.errors import PeerError, UsageError, name_ranks
 
 # Sums a tensor over the ranks. It may work in place, and may then return None.
 Fallback = Callable[[torch.Tensor], torch.Tensor | None]
 
 _ROLL_CALL_S = 1.5
+_WAIT_SLICE = timedelta(seconds=0.2)
 
 
 class Collective:
@@ -55,22 +58,38 @@ class Collective:
         except torch.OutOfMemoryError:
             raise
         except RuntimeError as error:
-            raise name_absent_ranks(self._site, f"the collective failed: {error}") from error
+            cause = str(error).strip().partition("\n")[0]
+            raise name_absent_ranks(self._site, f"the collective failed: {cause}") from error
         return total.to(x.device, x.dtype)
 
     def _reduce(self, own: torch.Tensor) -> torch.Tensor:
         options = self._with_deadline(dist.AllreduceOptions())
-        self._site.group.allreduce([own], options).wait()
+        self._wait(self._site.group.allreduce([own], options))
         return own
 
     def _gather_and_add(self, own: torch.Tensor) -> torch.Tensor:
         parts = [torch.empty_like(own) for _ in range(self._site.council.size)]
         options = self._with_deadline(torch._C._distributed_c10d.AllgatherOptions())
-        self._site.group.allgather([parts], [own], options).wait()
+        self._wait(self._site.group.allgather([parts], [own], options))
         total = parts[0].float()
         for part in parts[1:]:
             total += part
         return total
+
+    def _wait(self, work: dist.Work) -> None:
+        """gloo tells only a failed rank's neighbours. The others must hear of the roll call, or
+        they would wait on and be taken for absent. Short waits also let Ctrl-C through."""
+        has_store = True
+        while self._on_host and not work.is_completed():
+            with suppress(RuntimeError):  # a real failure is raised again below
+                work.wait(_WAIT_SLICE)
+                return
+            try:
+                if has_store and not work.is_completed() and self._site.council.is_roll_call_open():
+                    raise RuntimeError("another rank saw it fail")
+            except Abandoned:
+                has_store = False  # rank 0 may just have finished first
+        work.wait()
 
     def _with_deadline(self, options: Any) -> Any:
         options.timeout = timedelta(seconds=self._site.settings.timeout_s)

@@ -1,7 +1,7 @@
 """Decides the backend, once, with a vote after each phase."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 
 import torch
 
@@ -15,7 +15,8 @@ from fiar.backends.trtllm import TrtllmBackend
 from fiar.capacity import Launch, Route
 from fiar.capacity.buffer import STRATEGIES
 from fiar.cluster.council import Vetoed
-from fiar.errors import SetupError, UsageError
+from fiar.cluster.topology import IMEX_CHANNELS, why_not_one_host
+from fiar.errors import FiarError, SetupError, UsageError
 
 BACKENDS: dict[str, type[Backend]] = {
     each.name: each for each in (MnnvlBackend, TrtllmBackend, CudaBackend, HostBackend)
@@ -62,13 +63,31 @@ def _set_up(kind: type[Backend], site: Site, collective: Collective) -> Backend:
             check_backend_name(kind.name, site.settings.batch_invariant)
             backend = kind(site)
             undo.callback(backend.close)
-        with council.phase(f"the allocation of {kind.name}"):
+        with council.phase(f"the allocation of {kind.name}"), _explaining_fabric_errors(site):
             backend.open()
         with council.phase(f"the self-test of {kind.name}"):
             for call in _trial_calls(backend, collective):
                 _self_test(backend, call)
         undo.pop_all()
     return backend
+
+
+@contextmanager
+def _explaining_fabric_errors(site: Site) -> Iterator[None]:
+    """A GPU can report a fabric that it may not use, and the driver's error does not say why."""
+    try:
+        yield
+    except (FiarError, MemoryError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:
+        gpu = site.places[site.council.rank].gpu
+        if gpu and gpu.nvlink_domain and not gpu.imex_channel:
+            remedy = f"Create an IMEX channel: this rank has none in {IMEX_CHANNELS}"
+        elif gpu and why_not_one_host(site.places):
+            remedy = "Check that nvidia-imex runs on all these hosts, with one channel in common"
+        else:
+            raise
+        raise SetupError(f"{type(error).__name__}: {error}. {remedy}") from error
 
 
 def _trial_calls(backend: Backend, collective: Collective) -> Iterator[Call]:
@@ -92,10 +111,10 @@ def _self_test(backend: Backend, call: Call) -> None:
     norm = Norm(x.new_full((call.hidden,), 2.0), residual, residual_out, 1e-6, 0.0)
     council.gather(None, "the self-test")  # some kernels wait for their peers without limit
     call.run(x, total, None, True)
-    call.run(x, normed, norm, True)
+    call.run(-x, normed, norm, True)  # another input, so that stale data shows
     backend.check(wait=True)
     expected = torch.stack(inputs).sum(0).float()
-    added = expected + index % 2
+    added = index % 2 - expected
     scaled = 2 * added * (added.square().mean(-1, keepdim=True) + norm.eps).rsqrt()
     if not (
         torch.equal(total.float().cpu(), expected)

@@ -1,51 +1,63 @@
-"""`fiar.init()`: from a launcher's environment to a process group."""
+"""`fiar.init()`: from a launcher's environment, or an MPI communicator, to a process group."""
 
+import functools
+import numbers
 import os
+import secrets
 from datetime import timedelta
+from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.distributed import distributed_c10d
 
+from fiar.cluster import launchers, mpi, network
 from fiar.cluster.council import Council
+from fiar.cluster.launchers import Address, Launch
 from fiar.cluster.topology import locate, most_ranks_on_a_gpu
-from fiar.errors import UsageError
+from fiar.errors import SetupError, UsageError
+
+_MAX_TIMEOUT_S = 1e7
+# In the store of a default group that was made for a communicator of only some ranks.
+_PARTIAL = "fiar/partial"
 
 
-def init(*, device: str | None = None, timeout_s: float = 600) -> dist.ProcessGroup:
-    """The group of all ranks of this job. A default process group that exists is reused.
+def init(
+    comm: Any = None, *, device: str | None = None, timeout_s: float = 600
+) -> dist.ProcessGroup:
+    """The group of all ranks of this job, or of the mpi4py communicator `comm`.
 
-    `device` is "cuda" or "cpu"; by default a GPU is used where there is one.
+    A default process group of those ranks is reused. If there is none at all, the new group becomes
+    it. `device` is "cuda" or "cpu"; by default this rank's GPU is made current, if there is one.
     """
-    if dist.is_initialized():
-        assert dist.group.WORLD is not None
-        return dist.group.WORLD
-    local = pick_device(device, int(os.environ.get("LOCAL_RANK", "0")))
-    if not is_launched():
+    if not isinstance(timeout_s, numbers.Real) or not 0 < timeout_s <= _MAX_TIMEOUT_S:
+        raise UsageError(
+            f"timeout_s must be above 0 and at most {_MAX_TIMEOUT_S:g}, not {timeout_s!r:.60}"
+        )
+    if comm is not None:
+        mpi.require_communicator(comm)
+    launch, default = launchers.detect(), dist.group.WORLD
+    # The caller's own choice of GPU stands, where a group or a lone process shows one was made.
+    has_chosen = torch.cuda.is_initialized() and (default is not None or launch is None)
+    local_rank = launch.local_rank if launch else comm.rank if comm is not None else 0
+    local = pick_device(device, torch.cuda.current_device() if has_chosen else local_rank)
+    if comm is not None:
+        return _join_communicator(comm, launch, local, timeout_s)
+    if default is not None and not (launch and default.get_group_store().check([_PARTIAL])):
+        return default
+    if launch is None or launch.size == 1:
         return join(dist.HashStore(), 0, 1, local, timeout_s)
-    store, rank, size = next(dist.rendezvous("env://", timeout=timedelta(seconds=timeout_s)))
-    return join(store, rank, size, local, timeout_s)
+    address = launchers.store_address(launch)
+    if address is None:
+        return _join_communicator(mpi.world(launch, timeout_s), launch, local, timeout_s)
+    store = dist.PrefixStore(launchers.attempt_name(launch), _store_at(address, launch, timeout_s))
+    return join(store, launch.rank, launch.size, local, timeout_s)
 
 
 def is_launched() -> bool:
-    return "RANK" in os.environ and "WORLD_SIZE" in os.environ
-
-
-def join(
-    store: dist.Store, rank: int, size: int, local: torch.device, timeout_s: float
-) -> dist.ProcessGroup:
-    """Makes the default process group: gloo, with NCCL beside it where that can work."""
-    places = Council(store, rank, size, timeout_s).gather(locate(local), "fiar.init()")
-    # NCCL refuses ranks that share a GPU.
-    own_gpus = all(place.gpu for place in places) and most_ranks_on_a_gpu(places) == 1
-    dist.init_process_group(
-        "cpu:gloo,cuda:nccl" if own_gpus else "gloo",
-        store=dist.PrefixStore("default_pg", store),
-        rank=rank,
-        world_size=size,
-        timeout=timedelta(seconds=timeout_s),
-    )
-    assert dist.group.WORLD is not None
-    return dist.group.WORLD
+    """Whether a launcher started this process as one of several ranks."""
+    launch = launchers.detect()
+    return launch is not None and launch.size > 1
 
 
 def pick_device(kind: str | None, local_rank: int) -> torch.device:
@@ -59,3 +71,104 @@ def pick_device(kind: str | None, local_rank: int) -> torch.device:
     device = torch.device("cuda", local_rank % torch.cuda.device_count())
     torch.cuda.set_device(device)
     return device
+
+
+def join(
+    store: dist.Store, rank: int, size: int, local: torch.device, timeout_s: float
+) -> dist.ProcessGroup:
+    """Makes a process group: gloo, with NCCL beside it where that can work.
+
+    It is the default group, unless some rank has one already.
+    """
+    council = Council(store, rank, size, timeout_s)
+    with council.phase("fiar.init()"):
+        default_rank = dist.get_rank() if dist.is_initialized() else None
+        ballots = council.gather((locate(local), default_rank, secrets.token_hex(8)), "fiar.init()")
+        places, default_ranks, names = zip(*ballots, strict=True)
+        if len({place.machine for place in places}) > 1:
+            network.choose_gloo_interface()
+    # NCCL refuses ranks that share a GPU.
+    own_gpus = all(place.gpu for place in places) and most_ranks_on_a_gpu(places) == 1
+    libraries = "cpu:gloo,cuda:nccl" if own_gpus else "gloo"
+    options: dict[str, Any] = {
+        # A store can outlive a group, as torchrun's does, and gloo would read the old addresses.
+        "store": dist.PrefixStore(names[0], store),
+        "timeout": timedelta(seconds=timeout_s),
+    }
+    is_default = all(each is None for each in default_ranks)
+    group = None
+    try:
+        with council.phase("the creation of the process group"):
+            if is_default:
+                group = _make_default_group(libraries, rank, size, options)
+            else:
+                group = _make_further_group(libraries, rank, default_ranks, names[0], options)
+    except SetupError:
+        if group is not None and dist.is_initialized():
+            dist.destroy_process_group(group)
+        raise
+    assert group is not None
+    return group
+
+
+def _make_default_group(
+    libraries: str, rank: int, size: int, options: dict[str, Any]
+) -> dist.ProcessGroup | None:
+    try:
+        dist.init_process_group(libraries, rank=rank, world_size=size, **options)
+    except RuntimeError as error:
+        raise SetupError(
+            f"gloo cannot connect the ranks ({str(error).strip()}). "
+            "Set GLOO_SOCKET_IFNAME to an interface that all hosts reach"
+        ) from error
+    return dist.group.WORLD
+
+
+def _make_further_group(
+    libraries: str, rank: int, default_ranks: tuple[Any, ...], name: str, options: dict[str, Any]
+) -> Any:
+    """dist.new_group takes only ranks of the default group, and a communicator may have others."""
+    make: Any = distributed_c10d._new_process_group_helper
+    group, _ = make(len(default_ranks), rank, [], libraries, group_name=f"fiar-{name}", **options)
+    ranks = {each: index for index, each in enumerate(default_ranks) if each is not None}
+    if default_ranks[rank] is not None:
+        ranks[default_ranks[rank]] = rank
+    distributed_c10d._world.pg_group_ranks[group] = ranks
+    return group
+
+
+def _join_communicator(
+    comm: Any, launch: Launch | None, local: torch.device, timeout_s: float
+) -> dist.ProcessGroup:
+    store: dist.Store = dist.HashStore()
+    if comm.size > 1:
+        store = mpi.meet(comm, bool(launch and launch.on_one_host), timeout_s)
+    if _is_default_group(Council(store, comm.rank, comm.size, timeout_s)):
+        assert dist.group.WORLD is not None
+        return dist.group.WORLD
+    group = join(store, comm.rank, comm.size, local, timeout_s)
+    if launch and comm.size < launch.size:
+        group.get_group_store().set(_PARTIAL, "")
+    return group
+
+
+def _is_default_group(council: Council) -> bool:
+    """Whether the council's ranks are those of one default group, in the same order."""
+    default, mark = dist.group.WORLD, None
+    if default is not None and (default.rank(), default.size()) == (council.rank, council.size):
+        mark = default.get_group_store().compare_set("fiar/identity", "", secrets.token_hex(8))
+    marks = council.gather(mark, "fiar.init()")
+    return mark is not None and len(set(marks)) == 1
+
+
+def _store_at(address: Address, launch: Launch, timeout_s: float) -> dist.Store:
+    has_host = (
+        launch.launcher == "torchrun" and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+    )
+    if launch.rank == 0 and not has_host:
+        return _lasting_store(address, timeout_s)
+    return network.reach_store(address, timeout_s)
+
+
+# Kept until exit, or after destroy_process_group() a quick rank could reach a store about to close.
+_lasting_store = functools.cache(network.host_store)

@@ -13,7 +13,8 @@ from typing import Any, TypeVar
 
 import torch.distributed as dist
 
-from fiar.cluster.deadline import call_with_deadline
+from fiar.cluster.deadline import call_with_deadline, poll
+from fiar.cluster.processes import Process
 from fiar.errors import FiarError, SetupError, name_ranks
 
 Value = TypeVar("Value")
@@ -24,6 +25,10 @@ _STORE_GRACE_S = 2.0
 
 class Vetoed(SetupError):
     """Some rank failed a phase. All know it and are still in step, so they can try another."""
+
+    def __init__(self, message: str, reasons: Mapping[int, str] | None = None) -> None:
+        super().__init__(message)
+        self.reasons = dict(reasons or {})
 
 
 class Abandoned(SetupError):
@@ -39,17 +44,26 @@ class Council:
 
     def __init__(self, store: dist.Store, rank: int, size: int, timeout_s: float) -> None:
         self.rank, self.size, self.timeout_s = rank, size, timeout_s
-        self._rounds = 0
-        serial = _ask_store(lambda: store.add(f"fiar/councils/{rank}", 1), timeout_s)
+        self._rounds = self._rounds_erased = 0
+        self._process = Process.current()
+        self._processes: list[Process] = []  # known from the first round on
+        self._abandoned: Abandoned | None = None
+        self._allow(timeout_s)
+        serial = self._ask(store.add, f"fiar/councils/{rank}", 1)
         self.store = dist.PrefixStore(f"fiar/{serial}", store)
 
     @classmethod
     def of(cls, group: dist.ProcessGroup, timeout_s: float) -> "Council":
         return cls(group.get_group_store(), group.rank(), group.size(), timeout_s)
 
-    def gather(self, value: Value, purpose: str = "set-up") -> list[Value]:
-        """Every rank's value, in rank order. `purpose` completes 'waiting for ...'."""
-        return self._round(value, None, purpose)
+    def gather(
+        self, value: Value, purpose: str = "set-up", meanwhile: Callable[[], object] | None = None
+    ) -> list[Value]:
+        """Every rank's value, in rank order. `purpose` completes 'did not reach ...'.
+
+        `meanwhile` is called over and over during the wait.
+        """
+        return self._round(value, None, purpose, meanwhile)
 
     @contextmanager
     def phase(self, purpose: str) -> Iterator[None]:
@@ -68,83 +82,132 @@ class Council:
 
     def require_agreement(self, settings: Mapping[str, object]) -> None:
         everyone = self.gather({name: str(value) for name, value in settings.items()})
-        differences = [
-            f"{name}: {describe_by_rank({rank: each[name] for rank, each in enumerate(everyone)})}"
-            for name in settings
-            if len({each[name] for each in everyone}) > 1
-        ]
+        differences = []
+        # Ranks with different versions of fiar may not even have the same settings.
+        for name in dict.fromkeys(name for each in everyone for name in each):
+            values = {rank: each.get(name, "unset") for rank, each in enumerate(everyone)}
+            if len(set(values.values())) > 1:
+                differences.append(f"{name}: {describe_by_rank(values)}")
         if differences:
             raise SetupError("the ranks disagree on " + "; and on ".join(differences))
 
     def roll_call(self, wait_s: float) -> list[int] | None:
         """After a failure: the ranks that do not answer, or None if the store is out of reach."""
+        self._allow(wait_s)
+        try:
+            self._ask(self.store.set, "roll/open", "")
+            absent, _ = self._meet("roll", b"", wait_s)
+        except Abandoned:
+            return self._dead() or None
+        with suppress(Abandoned):
+            self._hold_store_open("roll", self.size - len(absent))
+        return absent
 
-        def call() -> list[int]:
-            self.store.set(f"present/{self.rank}", "")
-            absent = self._await_keys("present", wait_s)
-            # The first answer stands, so that a late rank learns of its own lateness.
-            verdict = self.store.compare_set("absent", "", json.dumps(absent))
-            self._hold_store_open("present-read", self.size - len(absent))
-            return json.loads(verdict)
+    def is_roll_call_open(self) -> bool:
+        """Raises Abandoned if the store is out of reach."""
+        self._allow(0)
+        return self._ask(self.store.check, ["roll/open"])
 
-        with suppress(SetupError):
-            return _ask_store(call, wait_s)
-        return None
-
-    def _round(self, value: Any, veto: str | None, purpose: str) -> list[Any]:
+    def _round(
+        self,
+        value: Any,
+        veto: str | None,
+        purpose: str,
+        meanwhile: Callable[[], object] | None = None,
+    ) -> list[Any]:
+        if self._abandoned:
+            raise self._abandoned
         self._rounds += 1
-        ballots = _ask_store(lambda: self._cast((value, veto), purpose), self.timeout_s)
-        if vetoes := {rank: text for rank, (_, text) in enumerate(ballots) if text is not None}:
-            if len(vetoes) == self.size and len(set(vetoes.values())) == 1:
-                raise Vetoed(vetoes[0])
-            raise Vetoed(describe_by_rank(vetoes))
-        return [value for value, _ in ballots]
+        try:
+            ballots = self._cast((value, veto, self._process), purpose, meanwhile)
+        except Abandoned as error:
+            self._abandoned = error
+            raise
+        values, vetoes, self._processes = map(list, zip(*ballots, strict=True))
+        if reasons := {rank: text for rank, text in enumerate(vetoes) if text is not None}:
+            raise Vetoed(vetoes[0] if len(set(vetoes)) == 1 else describe_by_rank(reasons), reasons)
+        return values
 
-    def _cast(self, ballot: tuple[Any, str | None], purpose: str) -> list[Any]:
+    def _cast(self, ballot: Any, purpose: str, meanwhile: Callable[[], object] | None) -> list[Any]:
         name = str(self._rounds)
-        self.store.set(f"{name}/{self.rank}", pickle.dumps(ballot))  # type: ignore[arg-type]
-        if absent := self._await_keys(name, self.timeout_s):
-            message = f"{name_ranks(absent)} did not reach {purpose} within {self.timeout_s:g} s"
-            self.store.compare_set("abandoned", "", json.dumps([message, absent]))
-        if self.store.check(["abandoned"]):
-            message, absent = json.loads(self.store.get("abandoned"))
-            self._hold_store_open("abandoned-read", self.size - len(absent))
-            raise Abandoned(message, absent)
-        keys = [f"{name}/{rank}" for rank in range(self.size)]
-        ballots = [pickle.loads(self.store.get(key)) for key in keys]
-        self._hold_store_open(f"{name}/read", self.size)
-        if self.rank == 0 and self._rounds > 1:
-            previous = [*range(self.size), "read"]
-            for key in previous:
-                self.store.delete_key(f"{self._rounds - 1}/{key}")
-        return ballots
+        self._allow(self.timeout_s)
+        absent, waited_s = self._meet(name, pickle.dumps(ballot), self.timeout_s, meanwhile)
+        if absent:
+            with suppress(Abandoned):
+                self._hold_store_open(name, self.size - len(absent))
+            what = f"died before {purpose}"
+            if waited_s is not None:
+                what = f"did not reach {purpose} within {waited_s:g} s"
+            raise Abandoned(f"{name_ranks(absent)} {what}", absent)
+        ballots = self._ask(self.store.multi_get, self._keys(name))
+        if self._hold_store_open(name, self.size):
+            self._ask(self._erase_rounds)
+        return [pickle.loads(each) for each in ballots]
 
-    def _await_keys(self, name: str, timeout_s: float) -> list[int]:
-        """The ranks that have not set their key under `name` in time."""
-        keys = [f"{name}/{rank}" for rank in range(self.size)]
-        for _ in _poll(timeout_s):
-            if self.store.check(keys):
-                return []
-            if self.store.check(["abandoned"]):
+    def _meet(
+        self, name: str, entry: bytes, wait_s: float, meanwhile: Callable[[], object] | None = None
+    ) -> tuple[list[int], float | None]:
+        """Who is absent, and how long they were waited for: None if they are dead.
+
+        The first rank to decide does so for all, so even a latecomer learns that it was late.
+        """
+        keys, verdict_key = self._keys(name), f"{name}/verdict"
+
+        def absent_among(ranks: Iterable[int]) -> list[int]:
+            return [rank for rank in ranks if not self.store.check([keys[rank]])]
+
+        def look() -> tuple[list[int], float | None] | None:
+            if self.store.check(keys) or self.store.check([verdict_key]):
+                return [], None
+            dead = absent_among(self._dead())
+            return (dead, None) if dead else None
+
+        self._ask(self.store.set, keys[self.rank], entry)
+        for _ in poll(wait_s):
+            if verdict := self._ask(look):
                 break
-        return [rank for rank, key in enumerate(keys) if not self.store.check([key])]
+            if meanwhile:
+                meanwhile()
+        else:
+            verdict = self._ask(absent_among, range(self.size)), float(wait_s)
+        return json.loads(self._ask(self.store.compare_set, verdict_key, "", json.dumps(verdict)))
 
-    def _hold_store_open(self, key: str, readers: int) -> None:
-        """Rank 0 often hosts the store, and may exit on what it has just read: it leaves last."""
-        self.store.add(key, 1)
-        if self.rank == 0:
-            any(self.store.add(key, 0) >= readers for _ in _poll(_STORE_GRACE_S))
+    def _dead(self) -> list[int]:
+        return [rank for rank, each in enumerate(self._processes) if self._process.sees_dead(each)]
 
+    def _keys(self, name: str) -> list[str]:
+        return [f"{name}/{rank}" for rank in range(self.size)]
 
-def _ask_store(ask: Callable[[], Value], wait_s: float) -> Value:
-    """A store whose host is frozen or cut off never answers, so give up on it after `wait_s`."""
-    try:
-        return call_with_deadline(ask, wait_s + 2 * _STORE_GRACE_S)
-    except (TimeoutError, dist.DistError) as error:
-        cause = str(error).partition("\n")[0] or "it does not answer"
-        raise Abandoned(
-            f"lost the rendezvous store, which rank 0 or its launcher hosts: {cause}", [0]
-        ) from error
+    def _hold_store_open(self, name: str, readers: int) -> bool:
+        """Rank 0 often hosts the store, and may exit on what it has just read: it leaves last.
+
+        True on rank 0, once all have read.
+        """
+        key = f"{name}/read"
+        if self._ask(self.store.add, key, 1) >= readers or self.rank != 0:
+            return self.rank == 0
+        return any(self._ask(self.store.add, key, 0) >= readers for _ in poll(_STORE_GRACE_S))
+
+    def _erase_rounds(self) -> None:
+        while self._rounds_erased < self._rounds:
+            self._rounds_erased += 1
+            name = str(self._rounds_erased)
+            for key in (*self._keys(name), f"{name}/verdict", f"{name}/read"):
+                self.store.delete_key(key)
+
+    def _allow(self, wait_s: float) -> None:
+        self._deadline_s = time.monotonic() + wait_s
+
+    def _ask(self, request: Callable[..., Value], *arguments: Any) -> Value:
+        """A store whose host is frozen or cut off never answers, so give up on it in time."""
+        left_s = max(self._deadline_s - time.monotonic(), 0) + _STORE_GRACE_S
+        try:
+            return call_with_deadline(lambda: request(*arguments), left_s)
+        except (TimeoutError, dist.DistError) as error:
+            cause = str(error).partition("\n")[0] or "it does not answer"
+            raise Abandoned(
+                f"lost the rendezvous store, which rank 0 or its launcher hosts: {cause}", [0]
+            ) from error
 
 
 def describe_by_rank(texts: Mapping[int, str]) -> str:
@@ -153,14 +216,3 @@ def describe_by_rank(texts: Mapping[int, str]) -> str:
     for rank, text in texts.items():
         holders[text].append(rank)
     return "; ".join(f"{name_ranks(ranks)}: {text}" for text, ranks in holders.items())
-
-
-def _poll(timeout_s: float) -> Iterable[None]:
-    """Yields until the time is up, with pauses that grow from 0.2 ms to 20 ms."""
-    deadline, pause_s = time.monotonic() + timeout_s, 0.0002
-    while True:
-        yield
-        if time.monotonic() > deadline:
-            return
-        time.sleep(pause_s)
-        pause_s = min(pause_s * 1.5, 0.02)

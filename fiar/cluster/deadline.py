@@ -1,7 +1,8 @@
-"""A deadline for calls that have none of their own."""
+"""Deadlines for calls and waits that have none of their own."""
 
 import threading
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from typing import TypeVar
 
@@ -18,5 +19,19 @@ def call_with_deadline(function: Callable[[], Result], timeout_s: float) -> Resu
         except BaseException as error:
             outcome.set_exception(error)
 
-    threading.Thread(target=run, name="fiar-deadline", daemon=True).start()
+    try:
+        threading.Thread(target=run, name="fiar-deadline", daemon=True).start()
+    except RuntimeError:  # Python 3.12 starts no thread once it is running exit handlers
+        run()
     return outcome.result(timeout_s)
+
+
+def poll(timeout_s: float, longest_pause_s: float = 0.02) -> Iterator[None]:
+    """Yields until the time is up, with pauses that grow from 0.2 ms."""
+    deadline_s, pause_s = time.monotonic() + timeout_s, 0.0002
+    while True:
+        yield
+        if time.monotonic() > deadline_s:
+            return
+        time.sleep(pause_s)
+        pause_s = min(pause_s * 1.5, longest_pause_s)

@@ -8,11 +8,13 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import pynvml
 import torch
 
 from fiar.cluster.council import describe_by_rank
+from fiar.cluster.processes import Process
 
 IMEX_CHANNELS = Path("/dev/nvidia-caps-imex-channels")
 
@@ -26,6 +28,7 @@ class Gpu:
     nvlink_domain: str | None = None  # "cluster UUID/clique", if the fabric is up
     imex_channel: bool = False
     unreachable: tuple[str, ...] = ()  # UUIDs of this host's GPUs that it cannot write to
+    fabric_fault: str | None = None  # why a GPU that supports a fabric is in none
 
 
 @dataclass(frozen=True)
@@ -41,10 +44,7 @@ class Place:
 
 
 def locate(device: torch.device) -> Place:
-    boot_id = namespace = ""
-    with suppress(OSError):
-        boot_id = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-        namespace = os.readlink("/proc/self/ns/pid")
+    boot_id, namespace, _ = Process.current()
     return Place(socket.gethostname(), boot_id, namespace, find_gpu(device))
 
 
@@ -55,7 +55,9 @@ def find_gpu(device: torch.device) -> Gpu | None:
     from torch._C._distributed_c10d import _SymmetricMemory
 
     properties = torch.cuda.get_device_properties(device)
-    multicast = _SymmetricMemory.has_multicast_support(DeviceType.CUDA, device.index)
+    multicast = False
+    with suppress(RuntimeError):  # a driver too old to be asked
+        multicast = _SymmetricMemory.has_multicast_support(DeviceType.CUDA, device.index)
     capability = (properties.major, properties.minor)
     return add_links(Gpu(f"GPU-{properties.uuid}", properties.name, capability, multicast))
 
@@ -68,9 +70,11 @@ def add_links(gpu: Gpu) -> Gpu:
         return gpu
     try:
         handle = pynvml.nvmlDeviceGetHandleByUUID(gpu.uuid)
+        domain, fault = _read_fabric(handle)
         return replace(
             gpu,
-            nvlink_domain=_nvlink_domain(handle),
+            nvlink_domain=domain,
+            fabric_fault=fault,
             imex_channel=any(os.access(path, os.R_OK) for path in IMEX_CHANNELS.glob("channel*")),
             unreachable=_unreachable_peers(handle, gpu.uuid),
         )
@@ -80,19 +84,34 @@ def add_links(gpu: Gpu) -> Gpu:
         pynvml.nvmlShutdown()
 
 
-def _nvlink_domain(handle: object) -> str | None:
-    fabric = pynvml.c_nvmlGpuFabricInfoV_t()
-    try:
-        pynvml.nvmlDeviceGetGpuFabricInfoV(handle, ctypes.byref(fabric))
-    except pynvml.NVMLError:
-        return None
+def _query_fabric(handle: object) -> Any:
+    """Drivers know different versions of this query."""
+    for structure, query in (
+        ("c_nvmlGpuFabricInfoV_t", "nvmlDeviceGetGpuFabricInfoV"),
+        ("c_nvmlGpuFabricInfo_t", "nvmlDeviceGetGpuFabricInfo"),
+    ):
+        with suppress(pynvml.NVMLError, AttributeError):
+            fabric = getattr(pynvml, structure)()
+            getattr(pynvml, query)(handle, ctypes.byref(fabric))
+            return fabric
+    return None
+
+
+def _read_fabric(handle: object) -> tuple[str | None, str | None]:
+    """The NVLink domain, or else the fault that keeps the GPU out of one, if there is any."""
+    fabric = _query_fabric(handle)
+    if fabric is None or fabric.state == pynvml.NVML_GPU_FABRIC_STATE_NOT_SUPPORTED:
+        return None, None
+    if fabric.state == pynvml.NVML_GPU_FABRIC_STATE_NOT_STARTED:
+        return None, "fabric registration has not started"
+    if fabric.state != pynvml.NVML_GPU_FABRIC_STATE_COMPLETED:
+        return None, "fabric registration is in progress"
+    if fabric.status != pynvml.NVML_SUCCESS:
+        return None, f"fabric registration failed with NVML status {fabric.status}"
     # Read as raw bytes: where the field is declared as text, a leading zero would end it.
     field = type(fabric).clusterUuid
     cluster = ctypes.string_at(ctypes.addressof(fabric) + field.offset, field.size)
-    registered = fabric.state == pynvml.NVML_GPU_FABRIC_STATE_COMPLETED
-    if not registered or fabric.status != pynvml.NVML_SUCCESS or not any(cluster):
-        return None
-    return f"{uuid.UUID(bytes=cluster)}/{fabric.cliqueId}"
+    return f"{uuid.UUID(bytes=cluster)}/{fabric.cliqueId}" if any(cluster) else None, None
 
 
 def _unreachable_peers(handle: object, own_uuid: str) -> tuple[str, ...]:
@@ -101,9 +120,11 @@ def _unreachable_peers(handle: object, own_uuid: str) -> tuple[str, ...]:
         with suppress(pynvml.NVMLError):
             peer = pynvml.nvmlDeviceGetHandleByIndex(index)
             peer_uuid = pynvml.nvmlDeviceGetUUID(peer)
-            if peer_uuid != own_uuid and pynvml.nvmlDeviceGetP2PStatus(
-                handle, peer, pynvml.NVML_P2P_CAPS_INDEX_WRITE
-            ) != pynvml.NVML_P2P_STATUS_OK:
+            if (
+                peer_uuid != own_uuid
+                and pynvml.nvmlDeviceGetP2PStatus(handle, peer, pynvml.NVML_P2P_CAPS_INDEX_WRITE)
+                != pynvml.NVML_P2P_STATUS_OK
+            ):
                 unreachable.append(peer_uuid)
     return tuple(unreachable)
 
@@ -135,8 +156,11 @@ def why_no_peer_mapping(places: Sequence[Place]) -> str | None:
         return None
     domains = [gpu.nvlink_domain for gpu in gpus]
     if None in domains or len(set(domains)) > 1:
-        names = _by_rank([domain or "no fabric" for domain in domains])
-        return f"the ranks are on several hosts and in no one NVLink domain ({names})"
+        names = _by_rank([gpu.nvlink_domain or gpu.fabric_fault or "no fabric" for gpu in gpus])
+        remedy = "Place the group on one host, or within one NVLink domain"
+        if any(gpu.fabric_fault for gpu in gpus):
+            remedy = "Check the fabric manager, and the Fabric section of `nvidia-smi -q`"
+        return f"the ranks are on several hosts and in no one NVLink domain ({names}). {remedy}"
     if lacking := {
         rank: places[rank].host for rank, gpu in enumerate(gpus) if not gpu.imex_channel
     }:

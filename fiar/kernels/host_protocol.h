@@ -20,6 +20,7 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <atomic>
 #include <chrono>
 #include <climits>
@@ -49,6 +50,7 @@ struct Header {
 
   alignas(64) std::atomic<uint32_t> meetings;  // that this rank has joined
   std::atomic<uint32_t> blamed;
+  std::atomic<pid_t> process;
   Shape shapes[2];
 };
 static_assert(sizeof(Header) <= kHeaderBytes && std::atomic<uint32_t>::is_always_lock_free);
@@ -61,7 +63,9 @@ class Group {
   Group(char* memory, int file, int rank, int size, size_t rank_bytes, size_t buffer_bytes,
         double timeout_s, bool spin, bool (*interrupted)())
       : rank(rank), size(size), memory_(memory), file_(file), rank_bytes_(rank_bytes),
-        buffer_bytes_(buffer_bytes), timeout_(timeout_s), spin_(spin), interrupted_(interrupted) {}
+        buffer_bytes_(buffer_bytes), timeout_(timeout_s), spin_(spin), interrupted_(interrupted) {
+    header(rank).process.store(getpid());
+  }
 
   const int rank, size;
 
@@ -97,8 +101,10 @@ class Group {
 
   Outcome meet() {
     Header& shared = header(0);
-    header(rank).meetings.store(++meetings_, std::memory_order_relaxed);
-    if (shared.arrivals.fetch_add(1) + 1 == meetings_ * size) {
+    const bool is_last = shared.arrivals.fetch_add(1) + 1 == ++meetings_ * size;
+    // After the arrival, so that a rank that stalls between the two is still named.
+    header(rank).meetings.store(meetings_, std::memory_order_release);
+    if (is_last) {
       if (shared.sleepers.load()) wake_all();
       return kDone;
     }
@@ -109,6 +115,7 @@ class Group {
         relax();
       }
     }
+    Clock::duration waited{};
     for (auto checked = start;;) {
       shared.sleepers.fetch_add(1);
       const uint32_t seen = shared.arrivals.load();
@@ -119,14 +126,17 @@ class Group {
       if (const Outcome outcome = verdict()) return outcome;
       const auto now = Clock::now();
       if (now - checked < kCheckInterval) continue;
+      // A long gap is this rank's own: the whole job may have been suspended.
+      waited += std::min<Clock::duration>(now - checked, kLongestGap);
       checked = now;
-      if (const Outcome outcome = look_for_trouble(now - start > timeout_)) return outcome;
+      if (const Outcome outcome = look_for_trouble(waited > timeout_)) return outcome;
     }
   }
 
  private:
   static constexpr std::chrono::microseconds kSpinTime{200};
   static constexpr std::chrono::milliseconds kCheckInterval{50};
+  static constexpr std::chrono::milliseconds kLongestGap{500};
 
   static void relax() {
 #if defined(__x86_64__)
@@ -143,6 +153,8 @@ class Group {
   }
 
   bool alive(int peer) const {
+    // A process cannot see its own locks, so ranks that are threads only ever time out.
+    if (header(peer).process.load() == getpid()) return true;
     struct flock lock {};
     lock.l_type = F_WRLCK;
     lock.l_whence = SEEK_SET;

@@ -1,0 +1,86 @@
+"""`fiar doctor`: what each rank has, and which backends it can use."""
+
+from functools import partial
+from typing import Any
+
+import click
+
+from fiar.capacity import LAYOUTS
+from fiar.cli.options import ListCommand, json_option, rank_options
+from fiar.cli.output import print_json, print_table, printable
+from fiar.errors import name_ranks
+
+_BACKENDS = (*LAYOUTS, "collective")
+_TITLES = {"flashinfer": "FlashInfer", "vllm": "vLLM", "cxx": "C++"}
+
+
+@click.command(
+    "doctor",
+    cls=ListCommand,
+    epilog="\b\nExamples:\n  fiar doctor --nproc 4\n  srun fiar doctor --backend mnnvl cuda",
+)
+@rank_options
+@click.option(
+    "--backend",
+    "backends",
+    type=click.Choice(_BACKENDS, case_sensitive=False),
+    multiple=True,
+    help="Try only these. FlashInfer's can take minutes to compile.  [default: all]",
+)
+@json_option
+def command(
+    nproc: int | None,
+    device: str | None,
+    timeout_s: float,
+    backends: tuple[str, ...],
+    as_json: bool,
+) -> None:
+    """Show each rank's hardware and versions, and set up each backend to see if it works.
+
+    Fails if none of the backends that it tries is usable.
+    """
+    from fiar.bench.diagnosis import diagnose
+    from fiar.cli.ranks import run_on_ranks
+
+    job = partial(diagnose, backends=[*dict.fromkeys(backends or _BACKENDS)], timeout_s=timeout_s)
+    report, should_print = run_on_ranks(job, nproc, device, timeout_s)
+    if should_print:
+        (print_json if as_json else _print_for_people)(report)
+    if not any(backend["usable"] for backend in report["backends"]):
+        raise SystemExit(1)
+
+
+def _print_for_people(report: dict[str, Any]) -> None:
+    ranks, disagreements = report["ranks"], report["disagreements"]
+    titles = {name: _TITLES.get(name, name) for name in ranks[0]["versions"]}
+    rows = []
+    for each in ranks:
+        versions = [
+            (each["versions"].get(name) or "none")
+            + " *" * (each["rank"] in disagreements.get(name, ()))
+            for name in titles
+        ]
+        rows.append([each["rank"], each["host"], *_gpu_cells(each["gpu"]), *versions])
+    print_table(["rank", "host", "GPU", "NVLink domain", *titles.values()], rows)
+    for name, odd in disagreements.items():
+        click.echo(f"* {titles[name]} differs on {name_ranks(odd)}")
+    click.echo()
+    for backend in report["backends"]:
+        if backend["usable"]:
+            click.echo(f"{backend['name']:<11} usable")
+        else:
+            click.echo(f"{backend['name']:<11} not usable: {printable(backend['reason'])}")
+            click.echo(f"{'':<11} remedy: {printable(backend['remedy'])}")
+    if report["auto"]:
+        click.echo(f"\nbackend='auto' picks {report['auto']}.")
+    if len(ranks) == 1:
+        click.echo("This was one rank alone. Give --nproc, or run this under a launcher.")
+
+
+def _gpu_cells(gpu: dict[str, Any] | None) -> list[str]:
+    if gpu is None:
+        return ["none", "none"]
+    domain = gpu["nvlink_domain"] or gpu["fabric_fault"] or "none"
+    if gpu["nvlink_domain"] and not gpu["imex_channel"]:
+        domain += " (no IMEX channel)"
+    return [f"{gpu['name']} {gpu['uuid'][:12]}", domain]

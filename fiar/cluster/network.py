@@ -1,0 +1,114 @@
+"""The address that other hosts reach this one by, and the store that ranks meet at."""
+
+import fcntl
+import ipaddress
+import os
+import socket
+import struct
+from contextlib import suppress
+from datetime import timedelta
+from pathlib import Path
+
+import torch.distributed as dist
+
+from fiar.cluster.council import Abandoned
+from fiar.cluster.deadline import call_with_deadline, poll
+from fiar.cluster.launchers import LOOPBACK, Address
+from fiar.errors import SetupError
+
+_SIOCGIFADDR = 0x8915
+
+
+def host_store(address: Address, timeout_s: float) -> dist.TCPStore:
+    """Serves a store. Port 0 takes a free one. At a loopback address no other host can reach it."""
+    try:
+        listener = None
+        if address.host == LOOPBACK and address.port == 0:
+            listener = socket.create_server(address)
+        return dist.TCPStore(
+            address.host,
+            listener.getsockname()[1] if listener else address.port,
+            is_master=True,
+            timeout=timedelta(seconds=timeout_s),
+            wait_for_workers=False,  # a vote can say who is missing, and this cannot
+            multi_tenant=bool(address.port),
+            master_listen_fd=listener.detach() if listener else None,
+        )
+    except (OSError, dist.DistError) as error:
+        cause = str(error).partition("\n")[0]
+        raise SetupError(
+            f"rank 0 cannot serve the rendezvous store at {address}: {cause}. "
+            "Set MASTER_ADDR to its host, and MASTER_PORT to a free port"
+        ) from error
+
+
+def reach_store(address: Address, timeout_s: float) -> dist.TCPStore:
+    # TCPStore would wait too, but past its timeout, and deaf to Ctrl-C.
+    cause = ""
+    for _ in poll(timeout_s, longest_pause_s=0.25):
+        try:
+            socket.create_connection(address, min(timeout_s, 10)).close()
+            return call_with_deadline(
+                lambda: dist.TCPStore(*address, timeout=timedelta(seconds=timeout_s)), timeout_s + 2
+            )
+        except (OSError, UnicodeError, dist.DistError) as error:
+            cause = str(error).partition("\n")[0] or "it does not answer"
+    raise Abandoned(
+        f"rank 0 did not open the rendezvous store at {address} within {timeout_s:g} s ({cause}). "
+        "Check that it has started, and that this host can reach that address",
+        [0],
+    )
+
+
+def own_address() -> str:
+    """The address that gloo will listen on, so that the store is within reach if gloo is."""
+    choose_gloo_interface()
+    if name := os.environ.get("GLOO_SOCKET_IFNAME", "").partition(",")[0]:
+        return _interfaces().get(name) or socket.gethostname()  # it may have only IPv6
+    return _address_of_host_name() or LOOPBACK
+
+
+def choose_gloo_interface() -> None:
+    """For jobs on several hosts. Left alone, gloo listens where the host's name resolves to, and
+    on many hosts that is a loopback address."""
+    if os.environ.get("GLOO_SOCKET_IFNAME") or _address_of_host_name():
+        return
+    outward = [name for name, address in _interfaces().items() if not _is_loopback(address)]
+    if len(outward) > 1:
+        if (default := _default_route_interface()) not in outward:
+            raise SetupError(
+                f"the name {socket.gethostname()!r} resolves to no address that other hosts can "
+                f"reach. Set GLOO_SOCKET_IFNAME to one of {', '.join(outward)}"
+            )
+        outward = [str(default)]
+    if outward:
+        os.environ["GLOO_SOCKET_IFNAME"] = outward[0]  # for groups made later too
+
+
+def _address_of_host_name() -> str | None:
+    with suppress(OSError, UnicodeError):
+        address = str(socket.getaddrinfo(socket.gethostname(), None)[0][4][0])
+        return None if _is_loopback(address) else address
+    return None
+
+
+def _is_loopback(address: str) -> bool:
+    return ipaddress.ip_address(address).is_loopback
+
+
+def _interfaces() -> dict[str, str]:
+    """The IPv4 address of each interface that has one."""
+    addresses = {}
+    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as handle:
+        for _, name in socket.if_nameindex():
+            with suppress(OSError):
+                reply = fcntl.ioctl(handle, _SIOCGIFADDR, struct.pack("256s", name.encode()))
+                addresses[name] = socket.inet_ntoa(reply[20:24])  # ifreq: name, family, port
+    return addresses
+
+
+def _default_route_interface() -> str | None:
+    with suppress(OSError):
+        routes = [line.split() for line in Path("/proc/net/route").read_text().splitlines()]
+        return next((route[0] for route in routes if route[1] == route[7] == "00000000"), None)
+    return None

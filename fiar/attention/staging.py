@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from fiar.attention.staging_buffers import release_pinned, take_pageable, take_pinned
+from fiar.attention.staging_buffers import this_thread
 from fiar.attention.wrappers import DESTINATIONS, find_wrappers, wrapper_classes
 from fiar.errors import UsageError
 
@@ -66,8 +66,8 @@ class _StagingBuffer:
         # The planner checks its writes against the size of the device buffer alone.
         destination = getattr(wrapper, self._destination)
         if wrapper._fiar_staging_mode == "pageable":
-            return take_pageable(destination.nbytes)
-        return take_pinned(destination.get_device(), destination.nbytes)
+            return this_thread.buffers.take_pageable(destination.nbytes)
+        return this_thread.buffers.take_pinned(destination.get_device(), destination.nbytes)
 
     def __set__(self, wrapper: Any, buffer: torch.Tensor) -> None:
         """Drops the buffer that the constructor or `reset_workspace_buffer` has just made."""
@@ -113,6 +113,6 @@ def _guarded_plan(plan: Callable[..., Any]) -> Callable[..., Any]:
         try:
             return plan(*args, **kwargs)
         finally:
-            release_pinned()
+            this_thread.buffers.release_pinned()
 
     return guarded

@@ -7,8 +7,8 @@ def stock_flashinfer(monkeypatch):
     from fiar.attention import staging, staging_buffers, wrappers
 
     before = {cls: dict(vars(cls)) for cls in wrappers.wrapper_classes()}
-    monkeypatch.setattr(staging_buffers, "_rings", {})
-    monkeypatch.setattr(staging_buffers, "_thread", staging_buffers._PerThread())
+    monkeypatch.setattr(staging_buffers, "_pools", {})
+    monkeypatch.setattr(staging_buffers.this_thread, "buffers", staging_buffers.ThreadBuffers())
     yield
     staging._guarded_subclass.cache_clear()
     for cls, attributes in before.items():

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
+from unittest import mock
 
 import flashinfer
 import torch
@@ -182,6 +183,16 @@ ALWAYS_OPEN = [
 OPEN_IN_06 = [paged_prefill, ragged_prefill, dcp, cascade, mla]
 
 
+def _new_bytes_hold(value):
+    empty = torch.empty
+
+    def filled(*arguments, **options):
+        tensor = empty(*arguments, **options)
+        return tensor.fill_(value) if tensor.dtype == torch.uint8 else tensor
+
+    return mock.patch("torch.empty", filled)
+
+
 def expected_metadata(gpu, make_case, numbers):
     """For each batch, the bytes that a stock wrapper uploads when nothing races, and their mask.
 
@@ -195,7 +206,8 @@ def expected_metadata(gpu, make_case, numbers):
             gpu.finish()
             for tensor in case.tensors(lambda name: "int_workspace_buffer" in name):
                 tensor.fill_(background)
-            case.plan(number)
+            with _new_bytes_hold(background):  # MLA in 0.7 makes new buffers for each plan
+                case.plan(number)
             gpu.finish()
             results.append(torch.cat(case.on_device()))
         written = results[0] == results[1]

@@ -2,6 +2,7 @@
 
 import logging
 import math
+import os
 import threading
 from collections import Counter
 from collections.abc import Iterable
@@ -19,7 +20,8 @@ from fiar.backends.operands import Operands, finite_number
 from fiar.backends.selection import check_backend_name, select_backend
 from fiar.backends.settings import Settings, read_demands, read_device, read_size
 from fiar.backends.streams import is_capturing
-from fiar.capacity import DEFAULT_CUTOFF_BYTES, MAX_CHUNKS, Demand, Route, Router, dtype_name
+from fiar.backends.tuning import tune
+from fiar.capacity import MAX_CHUNKS, Demand, Route, Router, dtype_name
 from fiar.capacity.route import ROUTE_KINDS
 from fiar.capacity.units import whole_number
 from fiar.cluster.council import Abandoned, Council, describe_by_rank
@@ -52,6 +54,7 @@ class AllReduce:
         timeout_s: float = 600,
         cutoff_bytes: int | str | None = None,
         oneshot_limit_bytes: int | str | None = None,
+        profile: str | os.PathLike[str] | None = None,
         check_shapes: bool = False,
         pdl: bool = False,
         release_early: bool = False,
@@ -65,8 +68,7 @@ class AllReduce:
                 "an AllReduce cannot be created during graph capture. Create it before"
             )
         self.device = read_device(device)
-        cutoff_bytes = read_size("cutoff_bytes", cutoff_bytes) or DEFAULT_CUTOFF_BYTES
-        self._settings = settings = Settings(
+        settings = Settings(
             demands=read_demands(demands),
             device_type=self.device.type,
             backend=backend,
@@ -74,7 +76,7 @@ class AllReduce:
             batch_invariant=bool(batch_invariant),
             has_fallback=fallback is not None,
             timeout_s=timeout_s,
-            cutoff_bytes=cutoff_bytes,
+            cutoff_bytes=read_size("cutoff_bytes", cutoff_bytes),
             oneshot_limit_bytes=read_size(
                 "oneshot_limit_bytes", oneshot_limit_bytes, zero_allowed=True
             ),
@@ -86,10 +88,14 @@ class AllReduce:
         self.rank, self.world_size = group.rank(), group.size()
 
         self._council = council = Council.of(group, timeout_s)
+        places = council.gather(locate(self.device))
+        with council.phase("the profile"):
+            settings = settings if profile is None else tune(settings, profile, places)
         council.require_agreement(settings.for_comparison())
-        site = Site(group, self.device, council, council.gather(locate(self.device)), settings)
+        self._settings = settings
+        site = Site(group, self.device, council, places, settings)
         self._collective = Collective(site, fallback)
-        self._backend, self.passed_over = select_backend(site, self._collective)
+        self._backend, self.passed_over = select_backend(site, self._collective, settings.favourite)
 
         self.backend = self._backend.name if self._backend else "collective"
         self.allocation_bytes = self._backend.allocation_bytes if self._backend else 0
@@ -150,7 +156,7 @@ class AllReduce:
         capacity = self._backend.capacity(dtype) if self._backend else None
         if self._settings.batch_invariant:
             return Router(capacity, None, None).route(tokens, hidden, dtype)
-        return Router(capacity, self._settings.cutoff_bytes, MAX_CHUNKS).route(
+        return Router(capacity, self._settings.cutoff_or_default_bytes, MAX_CHUNKS).route(
             tokens, hidden, dtype
         )
 
@@ -248,7 +254,8 @@ class AllReduce:
     def _warn_once_if_slow(self, call: Call) -> None:
         size_bytes = call.tokens * call.hidden * call.dtype.itemsize
         is_slow = (
-            call.kind in ("chunked", "collective") and size_bytes <= self._settings.cutoff_bytes
+            call.kind in ("chunked", "collective")
+            and size_bytes <= self._settings.cutoff_or_default_bytes
         )
         if is_slow and self._backend and self.rank == 0 and not self._has_warned:
             self._has_warned = True

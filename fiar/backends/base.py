@@ -63,7 +63,7 @@ class Site:
             layout,
             settings.demands,
             None if cap_bytes is None else cap_bytes // share,
-            cutoff_bytes=settings.cutoff_bytes,
+            cutoff_bytes=settings.cutoff_or_default_bytes,
             oneshot_limit_bytes=settings.oneshot_limit_bytes,
         )
 

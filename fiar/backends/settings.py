@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from fiar.capacity import Demand, parse_bytes
+from fiar.capacity import DEFAULT_CUTOFF_BYTES, Demand, parse_bytes
 from fiar.errors import UsageError
 
 BACKEND_NAMES = ("mnnvl", "trtllm", "cuda", "host", "collective")
@@ -22,11 +22,12 @@ class Settings:
     batch_invariant: bool
     has_fallback: bool
     timeout_s: float
-    cutoff_bytes: int
+    cutoff_bytes: int | None
     oneshot_limit_bytes: int | None  # None: the backend's own
     check_shapes: bool
     pdl: bool
     release_early: bool
+    favourite: str | None = None  # the backend that a profile puts first
 
     def __post_init__(self) -> None:
         if self.backend not in ("auto", *BACKEND_NAMES):
@@ -38,6 +39,10 @@ class Settings:
             )
         if self.release_early and not self.pdl:
             raise UsageError("release_early needs pdl=True")
+
+    @property
+    def cutoff_or_default_bytes(self) -> int:
+        return self.cutoff_bytes or DEFAULT_CUTOFF_BYTES
 
     def for_comparison(self) -> dict[str, object]:
         """What ranks must agree on. Each may have a timeout of its own."""

@@ -1,5 +1,6 @@
 """The job behind `fiar check`: every route on this group, checked, and the usual sizes timed."""
 
+import logging
 import time
 from collections.abc import Sequence
 from typing import Any
@@ -30,6 +31,7 @@ def run_check(
     timeout_s: float,
 ) -> dict[str, Any]:
     """The same report on every rank."""
+    logging.getLogger("fiar").setLevel(logging.ERROR)  # slow routes are taken here on purpose
     council = Council.of(group, timeout_s)
     places = council.gather(locate(device))
     # Ranks that take turns on one GPU say nothing about speed.

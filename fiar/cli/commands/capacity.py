@@ -87,7 +87,10 @@ def command(
         raise click.UsageError(f"--tp and --hidden make more than {MAX_ROWS} rows")
 
     def workspace_buffer_bytes(layout: Layout) -> int:
+        limit = f"{backend}'s limit of {layout.max_request_bytes} bytes a buffer"
         if buffer_bytes:
+            if buffer_bytes > layout.granted_bytes(layout.max_request_bytes):
+                raise UsageError(f"--buffer-bytes is past {limit}")
             return buffer_bytes
         if allocation:
             if allocation < (smallest := layout.allocation_bytes(1)):
@@ -95,14 +98,12 @@ def command(
                     f"--allocation is {allocation} bytes, and the smallest {backend} workspace "
                     f"takes {smallest}"
                 )
-            return layout.buffer_bytes(allocation)
+            return min(layout.buffer_bytes(allocation), layout.max_request_bytes)
         shapes = [created_for] if created_for else product([max_tokens or 0], hidden)
         demands = [Demand(width, tokens, dtype) for tokens, width in shapes]
         plan = plan_workspace(layout, demands, cutoff_bytes=None)
         if plan.capped:
-            raise UsageError(
-                f"that is past {backend}'s limit of {layout.max_request_bytes} bytes a buffer"
-            )
+            raise UsageError(f"{max(demands)} needs more than {limit}")
         return plan.buffer_bytes
 
     rows = []

@@ -1,0 +1,183 @@
+"""The concurrent method: all ranks on one GPU at once, a stream each. It leaves out the wire.
+
+Grids that wait for each other must all be resident together. fiar's take a share of the GPU each.
+FlashInfer's wait without limit, so they run only at sizes that surely fit.
+"""
+
+import os
+import statistics
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fiar.backends.base import Norm
+from fiar.backends.cuda_launcher import CudaLauncher, Mapping, initialise, workspace_bytes
+from fiar.backends.flashinfer import import_flashinfer
+from fiar.bench.cases import EPS, Case
+from fiar.bench.graphs import capture, replay_us
+from fiar.bench.results import Contender, OnProgress, Sweep, interleave, make_row
+from fiar.capacity import CudaLayout, Demand, TrtllmLayout, plan_workspace
+from fiar.capacity.layouts import VECTOR_BYTES
+from fiar.capacity.units import round_up
+from fiar.errors import FiarError
+from fiar.kernels import loader
+
+MAX_RANKS = 16
+_CALLS = 100
+_TRTLLM_THREADS_PER_SM = 512  # at up to 128 registers a thread
+
+Launch = Callable[[Tensor, Tensor, Norm], None]
+
+
+def give_each_stream_a_queue() -> None:
+    """Must precede CUDA's start. Ranks whose streams share a queue would wait for ever."""
+    os.environ["CUDA_DEVICE_MAX_CONNECTIONS"] = "32"
+
+
+class LocalRanks:
+    """fiar's GPU workspaces for several ranks of this process, each with a stream of its own."""
+
+    def __init__(
+        self,
+        module: Any,
+        streams: Sequence[torch.cuda.Stream],
+        buffer_bytes: int,
+        *,
+        timeout_s: float,
+        multicast: Sequence[int] | None = None,
+        pdl: bool = False,
+    ) -> None:
+        device, size = streams[0].device, len(streams)
+        stride = round_up(workspace_bytes(module, buffer_bytes), 512)
+        self.memory = torch.empty((size, stride), dtype=torch.uint8, device=device)
+        initialise(self.memory, buffer_bytes)
+        torch.cuda.synchronize(device)
+        peers = [row.data_ptr() for row in self.memory]
+        self.launchers = []
+        for rank, stream in enumerate(streams):
+            with torch.cuda.stream(stream):
+                self.launchers.append(
+                    CudaLauncher(
+                        module,
+                        device,
+                        Mapping(rank, peers, multicast[rank] if multicast else 0, buffer_bytes),
+                        timeout_s=timeout_s,
+                        pdl=pdl,
+                        release_early=pdl,
+                        gpu_share=size * (3 if pdl else 1),  # early grids hold their SMs too
+                    )
+                )
+
+
+class _Ranks:
+    def __init__(
+        self,
+        name: str,
+        strategy: str,
+        case: Case,
+        launches: Sequence[Launch],
+        streams: Sequence[torch.cuda.Stream],
+        keep_alive: object,
+    ) -> None:
+        self.name, self._case, self._streams, self._keep_alive = name, case, streams, keep_alive
+        self.strategy: str | None = strategy
+        self._inputs = case.inputs.contiguous()
+        self._outs, self._residuals = torch.full((2, *self._inputs.shape), torch.nan).to(
+            self._inputs
+        )
+        torch.cuda.synchronize()
+
+        def calls(rank: int) -> None:
+            norm = Norm(case.weight, case.residual, self._residuals[rank], EPS, 0.0)
+            for _ in range(_CALLS):
+                launches[rank](self._inputs[rank], self._outs[rank], norm)
+
+        self._graphs = [capture(partial(calls, r), stream) for r, stream in enumerate(streams)]
+
+    def time_us(self) -> float:
+        return replay_us(self._graphs, self._streams) / _CALLS
+
+    def wrong(self) -> int:
+        results = zip(self._outs, self._residuals, strict=True)
+        return sum(self._case.wrong(*each, exact=self.name == "fiar-cuda") for each in results)
+
+
+def _fiar(case: Case, streams: Sequence[torch.cuda.Stream]) -> _Ranks:
+    (ranks, tokens, hidden), dtype = case.inputs.shape, case.inputs.dtype
+    plan = plan_workspace(CudaLayout(ranks), [Demand(hidden, tokens, dtype)], cutoff_bytes=None)
+    module = loader.load(loader.build_cuda(ranks, torch.cuda.get_device_capability()))
+    local = LocalRanks(module, streams, plan.buffer_bytes, timeout_s=5)
+    strategy = plan.capacity.preferred(tokens, hidden, dtype)
+    launches = [each.bind(strategy, tokens, hidden, dtype) for each in local.launchers]
+    return _Ranks("fiar-cuda", strategy, case, launches, streams, local)
+
+
+def _trtllm(case: Case, streams: Sequence[torch.cuda.Stream]) -> _Ranks:
+    """One-shot, which is FlashInfer's choice at every size that fits, with its default options."""
+    (ranks, tokens, hidden), dtype = case.inputs.shape, case.inputs.dtype
+    api, device = import_flashinfer("comm.trtllm_ar"), case.inputs.device
+    api.get_trtllm_comm_module()
+    size = TrtllmLayout(ranks).required_bytes("oneshot", tokens, hidden * dtype.itemsize)
+    lamport = torch.full((ranks, 3 * size // dtype.itemsize), -0.0, dtype=dtype, device=device)
+    flags = torch.zeros((ranks, 32), dtype=torch.int32, device=device)
+    flags[:, 3] = size
+    # Two-shot buffers and barriers, which one-shot never reads; the Lamport buffers; own flags.
+    shared = [0] * 2 * ranks + [row.data_ptr() for row in lamport]
+    tables = torch.tensor([[*shared, own.data_ptr()] for own in flags], device=device)
+    unused = dict.fromkeys(
+        ["allreduce_out", "quant_out", "scale_out", "scale_factor", "layout_code"]
+    )
+
+    def launch(rank: int, x: Tensor, out: Tensor, norm: Norm) -> None:
+        api.trtllm_allreduce_fusion(
+            *(x, ranks, rank, tokens, hidden, tables[rank]),
+            launch_with_pdl=False,
+            trigger_completion_at_end=True,
+            fp32_acc=False,
+            pattern_code=api.AllReduceFusionPattern.kARResidualRMSNorm,
+            use_oneshot=True,
+            residual_in=norm.residual,
+            residual_out=norm.residual_out,
+            norm_out=out,
+            rms_gamma=norm.weight,
+            rms_eps=norm.eps,
+            **unused,
+        )
+
+    launches = [partial(launch, rank) for rank in range(ranks)]
+    return _Ranks("flashinfer-trtllm", "oneshot", case, launches, streams, (lamport, flags, tables))
+
+
+def run_concurrent(
+    sweep: Sweep, ranks: int, device: torch.device, progress: OnProgress
+) -> dict[str, Any]:
+    streams = [torch.cuda.Stream(device) for _ in range(ranks)]
+    sms = torch.cuda.get_device_properties(device).multi_processor_count
+    rows, skipped = [], {}
+    for seed, (tokens, hidden) in enumerate(sweep.shapes):
+        case = Case.random(ranks, tokens, hidden, getattr(torch, sweep.dtype), device, seed)
+        own = _fiar(case, streams)
+        own.time_us()
+        contenders: list[Contender] = [own]
+        threads = case.inputs.numel() * case.inputs.itemsize // VECTOR_BYTES
+        if own.wrong():
+            skipped["flashinfer-trtllm"] = "the ranks' streams do not run at the same time"
+        elif threads > sms * _TRTLLM_THREADS_PER_SM:
+            skipped["flashinfer-trtllm"] = (
+                "at larger sizes its grids may not fit on one GPU together"
+            )
+        else:
+            try:
+                contenders.append(_trtllm(case, streams))
+            except (FiarError, RuntimeError) as error:
+                skipped["flashinfer-trtllm"] = str(error)
+        for contender, times in zip(contenders, interleave(contenders, sweep.repeats), strict=True):
+            time_us, wrong = statistics.median(times), contender.wrong()
+            rows.append(
+                make_row(contender, "graph", (tokens, hidden), sweep, ranks, time_us, wrong)
+            )
+        progress(seed + 1, len(sweep.shapes))
+    return {"rows": rows, "skipped": skipped}

@@ -1,0 +1,78 @@
+"""The job behind `fiar bench`: runs a method, and labels the result with what it can show."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from rich.console import Console
+from rich.progress import Progress
+
+import fiar
+from fiar.bench.concurrent import run_concurrent
+from fiar.bench.ranks import run_ranks
+from fiar.bench.results import OnProgress, Sweep
+from fiar.bench.solo import run_solo
+from fiar.bench.tuning import derive_tunings
+from fiar.cluster.council import Council
+from fiar.cluster.profile import describe_topology
+from fiar.cluster.topology import locate, most_ranks_on_a_gpu
+from fiar.errors import UsageError
+
+_NOTES = {
+    "solo": "One rank whose peers' data is already there. This leaves out the wire.",
+    "concurrent": "All ranks on one GPU at once, a stream each. This leaves out the wire.",
+    "shared": "The ranks take turns on one GPU, so these times show only its scheduler.",
+}
+
+
+def run_bench(
+    group: dist.ProcessGroup,
+    device: torch.device,
+    *,
+    sweep: Sweep,
+    method: str,
+    tp: int,
+    for_profile: bool,
+) -> dict[str, Any]:
+    """`tp` is the number of ranks that the one-GPU methods stand in for."""
+    places = Council.of(group, sweep.timeout_s).gather(locate(device))
+    shares_gpu = most_ranks_on_a_gpu(places) > 1
+    if method != "ranks" and (device.type != "cuda" or group.size() > 1):
+        raise UsageError(f"--method {method} needs a GPU, and runs as one process")
+    if for_profile and (shares_gpu or group.size() == 1):
+        raise UsageError("--save-profile needs several ranks, and a GPU for each if they use GPUs")
+    if device.type == "cpu" and "eager" not in sweep.modes:
+        raise UsageError("--mode graph needs a GPU")
+    with _progress_bar(shown=group.rank() == 0) as progress:
+        if method == "ranks":
+            measured = run_ranks(group, device, sweep, progress, for_profile)
+        else:
+            measured = (run_solo if method == "solo" else run_concurrent)(
+                sweep, tp, device, progress
+            )
+    report = {
+        "method": method,
+        "note": _NOTES.get("shared" if shares_gpu else method),
+        "world_size": group.size() if method == "ranks" else tp,
+        "topology": describe_topology(places),
+        "pdl": sweep.pdl,
+        "gemm": sweep.gemm,
+        "versions": {"fiar": fiar.__version__, "torch": str(torch.__version__)},
+        **measured,
+    }
+    if for_profile:
+        report["tunings"] = [asdict(each) for each in derive_tunings(report["rows"], group.size())]
+    return report
+
+
+@contextmanager
+def _progress_bar(shown: bool) -> Iterator[OnProgress]:
+    console = Console(stderr=True)
+    hidden = not (shown and console.is_terminal)
+    # No refresh thread: it would take the interpreter from the calls being timed.
+    with Progress(console=console, transient=True, auto_refresh=False, disable=hidden) as bar:
+        task = bar.add_task("Timing", total=None)
+        yield lambda done, total: bar.update(task, completed=done, total=total, refresh=True)

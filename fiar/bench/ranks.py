@@ -1,0 +1,101 @@
+"""The ranks method: real processes over whatever joins them. A time is that of the slowest rank."""
+
+import statistics
+import time
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from fiar.bench.cases import Case
+from fiar.bench.graphs import capture
+from fiar.bench.peers import Bound, Implementation, Lineup
+from fiar.bench.results import OnProgress, Row, Sweep, interleave, make_row
+from fiar.cluster.council import Council
+
+_BATCH_S = 0.01  # of calls, timed as one
+_MOST_CALLS = 200
+_WARM_UP_CALLS = 2  # they also bring the ranks into step
+
+
+class _Timed:
+    def __init__(
+        self, bound: Bound, case: Case, outputs: torch.Tensor, mode: str, council: Council
+    ) -> None:
+        self.name, self.strategy = bound.name, bound.strategy
+        self._bound, self._case, self._outputs = bound, case, outputs
+        self._graph: torch.cuda.CUDAGraph | None = None
+        self._calls = 1
+        slowest_us = max(council.gather(self.time_us(), "the benchmark"))
+        self._calls = max(min(int(_BATCH_S * 1e6 / slowest_us), _MOST_CALLS), 1)
+        if mode == "graph":
+            self._graph = capture(self._run)
+        outputs.fill_(torch.nan)
+
+    def _run(self) -> None:
+        call = self._bound.call
+        for _ in range(self._calls):
+            call()
+
+    def time_us(self) -> float:
+        for _ in range(_WARM_UP_CALLS):
+            self._bound.call()
+        if not self._outputs.is_cuda:
+            start_s = time.perf_counter()
+            self._run()
+            return (time.perf_counter() - start_s) * 1e6 / self._calls
+        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        if self._graph:
+            self._outputs.fill_(torch.nan)  # what is checked must come from the replay
+        start.record()
+        self._graph.replay() if self._graph else self._run()
+        end.record()
+        end.synchronize()
+        return start.elapsed_time(end) * 1e3 / self._calls
+
+    def wrong(self) -> int:
+        (out, added), exact = self._outputs, self._bound.exact
+        if self._bound.has_norm:
+            return self._case.wrong(out, added, exact=exact)
+        return self._case.wrong_sums(out, exact=exact)
+
+
+def run_ranks(
+    group: dist.ProcessGroup,
+    device: torch.device,
+    sweep: Sweep,
+    progress: OnProgress,
+    each_strategy: bool = False,
+) -> dict[str, Any]:
+    council = Council.of(group, sweep.timeout_s)
+    modes = [mode for mode in sweep.modes if mode == "eager" or device.type == "cuda"]
+    rows = []
+    with ExitStack() as stack:
+        lineup = Lineup(stack, group, device, sweep, each_strategy)
+        for seed, shape in enumerate(sweep.shapes):
+            case = Case.random(council.size, *shape, getattr(torch, sweep.dtype), device, seed)
+            for mode in modes:
+                rows += _measure(lineup.implementations, case, mode, sweep, council)
+            progress(seed + 1, len(sweep.shapes))
+    return {"rows": rows, "skipped": lineup.skipped}
+
+
+def _measure(
+    implementations: list[Implementation], case: Case, mode: str, sweep: Sweep, council: Council
+) -> list[Row]:
+    x = case.input_of(council.rank)
+    timed = []
+    for implementation in implementations:
+        outputs = x.new_empty((2, *x.shape))
+        bound = implementation(case, x, outputs[0], outputs[1])
+        if bound and (mode == "eager" or bound.capturable):
+            timed.append(_Timed(bound, case, outputs, mode, council))
+    rows = []
+    for contender, times in zip(timed, interleave(timed, sweep.repeats), strict=True):
+        ballot = (statistics.median(times), contender.wrong())
+        times_us, counts = zip(*council.gather(ballot, "the benchmark"), strict=True)
+        shape, slowest_us = (x.shape[0], x.shape[1]), max(times_us)
+        row = make_row(contender, mode, shape, sweep, council.size, slowest_us, sum(counts))
+        rows.append(row | {"slowest_rank": times_us.index(slowest_us)})
+    return rows

@@ -1,0 +1,165 @@
+"""Rank 0's workspaces as they are once every peer's data has arrived, one for each timed call.
+
+The multicast address is the rank's own memory, so one store serves all, and its echo is waited for.
+What is sent to single peers goes to a scratch buffer.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fiar.backends.base import Norm
+from fiar.backends.cuda_launcher import CudaLauncher, Geometry, Mapping, initialise, workspace_bytes
+from fiar.backends.flashinfer import import_flashinfer
+from fiar.bench.cases import Case
+from fiar.capacity import CudaLayout, MnnvlLayout, Strategy
+from fiar.capacity.units import round_up
+from fiar.kernels import loader
+
+_GRANULE_BYTES = 512
+_FLASHINFER_SENTINEL = -(1 << 31)
+
+
+class SoloWorkspaces:
+    """`launches` may each run once after every `refill()`."""
+
+    name: str
+    launches: list[Callable[[Tensor, Tensor, Norm], None]]
+
+    def refill(self) -> None:
+        raise NotImplementedError
+
+
+class FiarSolo(SoloWorkspaces):
+    name = "fiar-cuda"
+
+    def __init__(
+        self,
+        case: Case,
+        strategy: Strategy,
+        calls: int,
+        pdl: bool,
+        geometry: Geometry | None = None,
+        multicast: bool = True,
+    ) -> None:
+        (ranks, tokens, hidden), device = case.inputs.shape, case.inputs.device
+        module = loader.load(loader.build_cuda(ranks, torch.cuda.get_device_capability(device)))
+        layout, dtype = CudaLayout(ranks), case.inputs.dtype
+        needed_bytes = layout.required_bytes(strategy, tokens, layout.row_bytes(hidden, dtype))
+        self.buffer_bytes = size = round_up(needed_bytes, layout.buffer_alignment_bytes)
+        stride = round_up(workspace_bytes(module, size), _GRANULE_BYTES)
+        self._memory = torch.empty((calls + 1, stride), dtype=torch.uint8, device=device)
+        initialise(self._memory, size)
+        self._arrived = fiar_arrivals(case, strategy, size)
+        self.launches = []
+        *spaces, scratch = (row.data_ptr() for row in self._memory)
+        for own in spaces:
+            mapping = Mapping(0, [own] + [scratch] * (ranks - 1), own if multicast else 0, size)
+            launcher = CudaLauncher(
+                module, device, mapping, timeout_s=2, pdl=pdl, release_early=pdl
+            )
+            self.launches.append(launcher.bind(strategy, tokens, hidden, dtype, geometry))
+
+    def refill(self) -> None:
+        self._memory[:-1, 2 * self.buffer_bytes :] = 0  # back to the first buffer
+        self._memory[:-1, : self.buffer_bytes] = self._arrived
+
+
+def fiar_arrivals(case: Case, strategy: Strategy, buffer_bytes: int) -> Tensor:
+    ranks = len(case.inputs)
+    inputs = case.inputs.reshape(ranks, -1).contiguous().view(torch.uint8)
+    size = inputs.shape[1]
+    buffer = inputs.new_full((buffer_bytes,), 0xFF)
+    if strategy == "oneshot":
+        buffer[size : ranks * size] = inputs[1:].flatten()
+        return buffer
+    # [round, owner or sender, granule]
+    padded = inputs.new_full((ranks, buffer_bytes // 2), 0xFF)
+    padded[:, :size] = inputs
+    scattered, sums = buffer.view(2, -1, ranks, _GRANULE_BYTES)
+    scattered[:, 1:] = padded.view(ranks, -1, ranks, _GRANULE_BYTES)[1:, :, 0].transpose(0, 1)
+    sums.view(-1)[:size] = case.total().view(-1).view(torch.uint8)
+    sums[:, 0] = 0xFF
+    return buffer
+
+
+class FlashInferSolo(SoloWorkspaces):
+    name = "flashinfer-mnnvl"
+
+    def __init__(self, case: Case, strategy: Strategy, calls: int, pdl: bool) -> None:
+        (ranks, tokens, hidden), device = case.inputs.shape, case.inputs.device
+        self._api, self._pdl = import_flashinfer("comm.trtllm_mnnvl_ar"), pdl
+        row_bytes = hidden * case.inputs.itemsize
+        self.buffer_bytes = size = MnnvlLayout(ranks).required_bytes(strategy, tokens, row_bytes)
+        self._memory = torch.empty((calls + 1, 3 * size // 4), dtype=torch.int32, device=device)
+        self._arrived = _flashinfer_arrivals(case, strategy, size)
+        # As after a like call: buffer 0 is next, and buffer 2 is to be cleared, stage by stage.
+        dirty = [1, size, 0] if strategy == "oneshot" else [2, size // 2, tokens * row_bytes]
+        self._first_flags = torch.tensor([0, 2, size, *dirty] + [0] * 26, dtype=torch.int32).to(
+            device
+        )
+        self._flags = self._first_flags.repeat(calls, 1)
+        *spaces, scratch = (row.data_ptr() for row in self._memory)
+        self._tables = torch.tensor([[own] + [scratch] * (ranks - 1) for own in spaces]).to(device)
+        self.launches = [
+            partial(self._launch, self._workspace(index, own), strategy)
+            for index, own in enumerate(spaces)
+        ]
+
+    def _workspace(self, index: int, own: int) -> Any:
+        """FlashInfer's object without its constructor, which insists on real multicast."""
+        ranks = self._tables.shape[1]
+        workspace = object.__new__(self._api.MNNVLAllReduceFusionWorkspace)
+        vars(workspace).update(
+            rank=0,
+            world_size=ranks,
+            tp_size=ranks,
+            buffer_size_bytes=self.buffer_bytes,
+            buffer_flags=self._flags[index, :9].view(torch.uint32),
+            uc_ptrs_dev=self._tables[index].data_ptr(),
+            uc_ptr_local=own,
+            mc_ptr=own,
+            handle=None,
+            _destroyed=True,
+        )
+        return workspace
+
+    def _launch(
+        self, workspace: Any, strategy: Strategy, x: Tensor, out: Tensor, norm: Norm
+    ) -> None:
+        forced = self._api.MNNVLAllreduceFusionStrategy[strategy.upper()]
+        self._api.trtllm_mnnvl_fused_allreduce_add_rmsnorm(
+            x,
+            norm.residual,
+            norm.weight,
+            workspace,
+            norm.eps,
+            out,
+            norm.residual_out,
+            self._pdl,
+            forced,
+        )
+
+    def refill(self) -> None:
+        self._flags.copy_(self._first_flags)
+        self._memory[:-1, : self.buffer_bytes // 4] = self._arrived
+
+
+def _flashinfer_arrivals(case: Case, strategy: Strategy, buffer_bytes: int) -> Tensor:
+    def words(values: Tensor) -> Tensor:
+        return (values + 0.0).contiguous().view(torch.int32)  # senders turn -0.0 into 0.0
+
+    inputs = words(case.inputs)
+    ranks, tokens, row = inputs.shape
+    buffer = inputs.new_full((buffer_bytes // 4,), _FLASHINFER_SENTINEL)
+    if strategy == "oneshot":
+        buffer.view(tokens, ranks, row)[:, 1:] = inputs[1:].transpose(0, 1)
+        return buffer
+    scattered, sums = buffer.view(2, -1, ranks, row)  # rank 0 owns every `ranks`th token
+    scattered[:, 1:] = inputs[1:, ::ranks].transpose(0, 1)
+    sums.view(-1, row)[:tokens] = words(case.total())
+    sums[:, 0] = _FLASHINFER_SENTINEL
+    return buffer

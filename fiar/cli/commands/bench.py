@@ -1,0 +1,184 @@
+"""`fiar bench`: fiar and its peers, timed side by side, with every row checked."""
+
+import os
+from functools import partial
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import click
+
+from fiar.bench.results import Sweep
+from fiar.capacity import element_bytes, format_bytes
+from fiar.capacity.units import GIB
+from fiar.cli.options import (
+    COUNT,
+    ListCommand,
+    backend_option,
+    dtype_option,
+    json_option,
+    rank_options,
+)
+from fiar.cli.output import print_json, printable
+from fiar.errors import UsageError
+
+MAX_INPUT_BYTES = GIB
+_DEFAULT_TOKENS = (1, 2, 4, 8, 16, 32, 64, 128, 256)
+_PROFILE_TOKENS = (*_DEFAULT_TOKENS, 512, 1024, 2048)
+_COLUMNS = "{:>8} {:>7} {:<6} {:<20} {:<10} {:>10} {:>8} {:>8} {:>7} {:>8} {:>8}"
+_FILE = click.Path(dir_okay=False, path_type=Path)
+
+
+@click.command(
+    "bench",
+    cls=ListCommand,
+    epilog="\b\nExamples:\n  fiar bench --nproc 2 --tokens 1 8 56\n"
+    "  fiar bench --method solo --tp 8 --hidden 4096 7168 --plot solo.png\n"
+    "  mpirun -n 8 fiar bench --save-profile rack.json",
+)
+@rank_options
+@click.option("--tokens", type=COUNT, multiple=True, help="[default: 1 2 4 ... 256]")
+@click.option("--hidden", type=COUNT, multiple=True, help="One or more widths.  [default: 7168]")
+@dtype_option
+@backend_option
+@click.option(
+    "--mode", type=click.Choice(["eager", "graph"]), help="[default: both on a GPU, else eager]"
+)
+@click.option(
+    "--method",
+    type=click.Choice(["ranks", "solo", "concurrent"]),
+    default="ranks",
+    show_default=True,
+    help="Real ranks; or, on one GPU and without the wire, one rank alone or all at once.",
+)
+@click.option(
+    "--tp", type=COUNT, help="The ranks that solo and concurrent stand for.  [default: 8]"
+)
+@click.option("--pdl", is_flag=True, help="Programmatic dependent launch, with early release.")
+@click.option("--gemm", is_flag=True, help="With solo: a GEMM before and after each call.")
+@click.option("--repeats", type=click.IntRange(1, 1000), default=21, show_default=True)
+@click.option("--plot", type=_FILE, help="Also draw the times, as .png, .svg or .pdf.")
+@click.option("--save-profile", type=_FILE, help="Find the fastest routes, and save them here.")
+@json_option
+def command(
+    nproc: int | None,
+    device: str | None,
+    timeout_s: float,
+    tokens: tuple[int, ...],
+    hidden: tuple[int, ...],
+    dtype: str,
+    backend: str,
+    mode: str | None,
+    method: str,
+    tp: int | None,
+    pdl: bool,
+    gemm: bool,
+    repeats: int,
+    plot: Path | None,
+    save_profile: Path | None,
+    as_json: bool,
+) -> None:
+    """Time the fused all-reduce + RMSNorm against every peer that can run here."""
+    sweep = Sweep(
+        tokens=tokens or (_PROFILE_TOKENS if save_profile else _DEFAULT_TOKENS),
+        hidden=hidden or (7168,),
+        dtype=dtype,
+        modes=(mode,) if mode else ("eager", "graph"),
+        backend=backend,
+        pdl=pdl,
+        gemm=gemm,
+        repeats=repeats,
+        timeout_s=timeout_s,
+    )
+    _refuse_bad_sweep(sweep, method, tp, save_profile)
+    _refuse_bad_files(plot, save_profile)
+    from fiar.bench.concurrent import give_each_stream_a_queue
+    from fiar.bench.job import run_bench
+    from fiar.cli.ranks import run_on_ranks
+
+    if method == "concurrent":
+        give_each_stream_a_queue()
+    job = partial(run_bench, sweep=sweep, method=method, tp=tp or 8, for_profile=bool(save_profile))
+    report, should_print = run_on_ranks(job, nproc, device, timeout_s)
+    is_right = not any(row["wrong"] for row in report["rows"])
+    if should_print:
+        (print_json if as_json else _print_for_people)(report)
+        if plot:
+            from fiar.bench.plot import plot_report
+
+            plot_report(report, _title(report), plot)
+        if save_profile and is_right:
+            _save_profile(report, save_profile)
+    if not is_right:
+        raise SystemExit(1)
+
+
+def _refuse_bad_sweep(sweep: Sweep, method: str, tp: int | None, save_profile: Path | None) -> None:
+    row_bytes = [hidden * element_bytes(sweep.dtype) for hidden in sweep.hidden]
+    one_gpu = method != "ranks"
+    for is_bad, problem in (
+        (
+            max(sweep.tokens) * max(row_bytes) > MAX_INPUT_BYTES,
+            f"--tokens and --hidden make an input of more than {format_bytes(MAX_INPUT_BYTES)}",
+        ),
+        (tp and not one_gpu, "--tp goes with --method solo or concurrent. Real ranks need --nproc"),
+        (sweep.gemm and method != "solo", "--gemm goes with --method solo"),
+        (sweep.pdl and method == "concurrent", "--pdl does not go with --method concurrent"),
+        (one_gpu and save_profile, "--save-profile needs real ranks: one GPU leaves out the wire"),
+        (one_gpu and "graph" not in sweep.modes, f"--method {method} times graphs only"),
+        (one_gpu and sweep.backend not in ("auto", "cuda"), f"--method {method} runs backend cuda"),
+        (method == "concurrent" and (tp or 0) > 16, "--method concurrent takes at most --tp 16"),
+        (
+            one_gpu and any(size % 128 or size > 65536 for size in row_bytes),
+            f"--method {method} needs rows of a multiple of 128 bytes, up to 64 KiB",
+        ),
+    ):
+        if is_bad:
+            raise UsageError(problem)
+
+
+def _refuse_bad_files(plot: Path | None, save_profile: Path | None) -> None:
+    """Now, and not after minutes of measuring."""
+    for path in filter(None, (plot, save_profile)):
+        if not os.access(path.resolve().parent, os.W_OK):
+            raise UsageError(f"cannot write {path}: its folder is missing or read-only")
+    if plot and plot.suffix.lower() not in (".png", ".svg", ".pdf"):
+        raise UsageError(f"--plot must end in .png, .svg or .pdf, not {plot.name!r}")
+    if plot and not find_spec("matplotlib"):
+        raise UsageError("--plot needs matplotlib. Install fiar's plot extra")
+
+
+def _save_profile(report: dict[str, Any], path: Path) -> None:
+    from fiar.cluster.profile import Profile, Tuning, save_profile
+
+    tunings = tuple(Tuning(**each) for each in report["tunings"])
+    save_profile(Profile(report["topology"], tunings), path)
+    click.echo(f"Saved {printable(str(path))}: the fastest is {tunings[0].backend}", err=True)
+
+
+def _title(report: dict[str, Any]) -> str:
+    extras = ", PDL" * report["pdl"] + ", with GEMMs" * report["gemm"]
+    devices = " and ".join(report["topology"]["devices"])
+    dtype = report["rows"][0]["dtype"]
+    return f"All-reduce + RMSNorm, {report['world_size']} ranks, {devices}, {dtype}{extras}"
+
+
+def _print_for_people(report: dict[str, Any]) -> None:
+    """As in nccl-tests, every line but the data starts with '#'."""
+    skipped = [f"Not {name}: {reason}" for name, reason in report["skipped"].items()]
+    for line in filter(None, [_title(report), report["note"], *skipped]):
+        click.echo("# " + printable(line).replace("\n", "\n# "))
+    for header in (
+        "tokens hidden mode implementation strategy time algbw busbw #wrong slowest ratio",
+        "_ _ _ _ _ (us) (GB/s) (GB/s) _ (rank) _",
+    ):
+        click.echo("#" + _COLUMNS.format(*header.split()).replace("_", " ")[1:].rstrip())
+    first_us: dict[tuple[Any, ...], float] = {}
+    for row in report["rows"]:
+        size = row["tokens"], row["hidden"], row["mode"]
+        ratio = row["time_us"] / first_us.setdefault(size, row["time_us"])
+        figures = (f"{row[key]:.2f}" for key in ("time_us", "algbw_gb_s", "busbw_gb_s"))
+        names = row["implementation"], row["strategy"] or "-"
+        checks = row["wrong"], row.get("slowest_rank", "-")
+        click.echo(_COLUMNS.format(*size, *names, *figures, *checks, f"{ratio:.2f}x"))
+    click.echo("# ratio: the time over that of the first implementation at the same size")

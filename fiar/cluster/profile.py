@@ -1,0 +1,110 @@
+"""A profile: which backend, strategy and cutoff were measured fastest on one topology."""
+
+import json
+import os
+import secrets
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from fiar.capacity import LAYOUTS
+from fiar.capacity.units import MAX_BYTES, MIB
+from fiar.cluster.topology import Place, why_no_multicast, why_no_peer_mapping
+from fiar.errors import UsageError
+
+FORMAT, VERSION = "fiar-profile", 1
+MAX_FILE_BYTES = MIB
+
+
+@dataclass(frozen=True)
+class Tuning:
+    backend: str
+    oneshot_limit_bytes: int | None = None  # None keeps the default
+    cutoff_bytes: int | None = None
+
+
+@dataclass(frozen=True)
+class Profile:
+    topology: dict[str, Any]
+    tunings: tuple[Tuning, ...]  # fastest first
+
+    def tuning(self, backend: str, allowed: Sequence[str]) -> Tuning | None:
+        """That of `backend`, or for 'auto' that of the fastest among `allowed`."""
+        names = allowed if backend == "auto" else [backend]
+        return next((each for each in self.tunings if each.backend in names), None)
+
+    def require_topology(self, places: Sequence[Place], path: object) -> None:
+        differences = [
+            f"{key} {self.topology.get(key)!r} there, {value!r} here"
+            for key, value in describe_topology(places).items()
+            if self.topology.get(key) != value
+        ]
+        if differences:
+            raise UsageError(
+                f"profile {path} is from another topology ({'; '.join(differences)}). "
+                "Measure again with fiar bench --save-profile"
+            )
+
+
+def describe_topology(places: Sequence[Place]) -> dict[str, Any]:
+    """Without host names, so that one profile serves every like set of nodes."""
+    return {
+        "ranks_per_host": sorted(Counter(place.machine for place in places).values()),
+        "devices": sorted({place.gpu.name if place.gpu else "cpu" for place in places}),
+        "peer_mapped": why_no_peer_mapping(places) is None,
+        "multicast": why_no_multicast(places) is None,
+    }
+
+
+def save_profile(profile: Profile, path: Path) -> None:
+    """Readers see the old file or the new one, never a part."""
+    document = {"format": FORMAT, "version": VERSION, **asdict(profile)}
+    path = path.resolve()  # write through a link, not over it
+    partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}")
+    try:
+        with partial.open("x") as file:
+            file.write(json.dumps(document, indent=2) + "\n")
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    except OSError as error:
+        partial.unlink(missing_ok=True)
+        raise UsageError(f"cannot write profile {path}: {error.strerror}") from error
+
+
+def load_profile(path: str | os.PathLike[str]) -> Profile:
+    try:
+        with open(os.path.expanduser(path), "rb") as file:
+            contents = file.read(MAX_FILE_BYTES + 1)
+    except OSError as error:
+        raise UsageError(f"cannot read profile {path}: {error.strerror}") from error
+    if len(contents) > MAX_FILE_BYTES:
+        raise UsageError(f"profile {path} is larger than {MAX_FILE_BYTES} bytes")
+    try:
+        document = json.loads(contents)  # given bytes, it handles a BOM and UTF-16
+    except (ValueError, RecursionError) as error:
+        raise UsageError(f"profile {path} is damaged: it is not JSON ({error})") from error
+    if not isinstance(document, dict) or document.get("format") != FORMAT:
+        raise UsageError(f'{path} is not a fiar profile: it lacks "format": "{FORMAT}"')
+    if (version := document.get("version")) != VERSION:
+        raise UsageError(
+            f"profile {path} has format version {version!r:.20}, and this fiar reads {VERSION}"
+        )
+    topology, tunings = document.get("topology"), document.get("tunings")
+    if not isinstance(topology, dict) or not isinstance(tunings, list) or not tunings:
+        raise UsageError(f"profile {path} is damaged: it needs a topology and a list of tunings")
+    return Profile(topology, tuple(_read_tuning(each, path) for each in tunings))
+
+
+def _read_tuning(entry: Any, path: object) -> Tuning:
+    if not isinstance(entry, dict) or entry.get("backend") not in [*LAYOUTS, "collective"]:
+        raise UsageError(f"profile {path} is damaged: {entry!r:.80} names no backend")
+    for key, least in ("oneshot_limit_bytes", 0), ("cutoff_bytes", 1):
+        size = entry.get(key, "nothing")
+        if size is not None and not (type(size) is int and least <= size <= MAX_BYTES):
+            raise UsageError(
+                f"profile {path} is damaged: {key} must be null or whole bytes, not {size!r:.40}"
+            )
+    return Tuning(entry["backend"], entry["oneshot_limit_bytes"], entry["cutoff_bytes"])

@@ -37,7 +37,7 @@ class Workspace:
         implementation = allreduce.implementation
         self.flashinfer = implementation if isinstance(implementation, FlashInferBackend) else None
         # A deployment has one dtype, so even trtllm has a single workspace.
-        self.native = self.flashinfer.workspaces[0] if self.flashinfer else None
+        self.native: Any = self.flashinfer.workspaces[0] if self.flashinfer else None
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:

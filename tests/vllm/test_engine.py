@@ -1,0 +1,122 @@
+"""Whole engines, compiled, at TP2, with a drafter that is wider than the target."""
+
+import pytest
+import torch
+
+from tests.vllm.calls import ON
+from tests.vllm.device import RELEASE, models
+from tests.vllm.device.engine import PROMPTS, run_engine
+
+TARGET, DRAFTER = 256, 4096
+OVERFLOW = "The buffer size in the given workspace is insufficient"
+# The logits are rounded to bfloat16, whose spacing from 2 to 4 is 2**-6, as is each layer's output.
+LOGPROB_ERROR = 4 * 2**-6
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("engine")
+
+
+@pytest.fixture(scope="module")
+def arguments(folder):
+    target = models.qwen3(folder, TARGET, layers=2, weights=True)
+    drafter = models.qwen3(folder, DRAFTER, weights=True)
+    return models.engine_arguments(target, 2, drafter=drafter, max_tokens=128)
+
+
+def start_with_fiar(folder, arguments, backend):
+    run = run_engine(folder, arguments, ON | {"FIAR_BACKEND": backend}, rpc=["fiar_stats"])
+    assert run.result is not None
+    return run
+
+
+@pytest.fixture(scope="module")
+def cold(folder, arguments):
+    return start_with_fiar(folder, arguments, "host")
+
+
+@pytest.fixture(scope="module")
+def stock(folder, arguments):
+    return run_engine(folder, arguments)
+
+
+def assert_fused_at_both_widths(run, backend):
+    assert run.log.count(f"fiar: backend {backend}, 2 ranks, allocation ") == 1
+    assert "fiar: attention: staging: " in run.log
+    first, second = run.result["fiar_stats"]
+    assert first == second | {"rank": 0}
+    assert (first["backend"], first["fusion_tokens"]) == (backend, 128)
+    assert {(each["hidden"], each["pattern"]) for each in first["calls"]} == {
+        (TARGET, "norm"),
+        (DRAFTER, "norm"),
+    }
+    assert {each["route"] for each in first["calls"]} <= {"oneshot", "twoshot"}
+
+
+def scored(run):
+    """For each request, the (token, log-probability) of all but its first token."""
+    return [a + b for a, b in zip(run.result["prompts"], run.result["continuations"], strict=True)]
+
+
+def assert_same_logprobs(run, other):
+    """Up to where they part, as they may when two tokens are all but equally likely."""
+    for prompt, ours, theirs in zip(PROMPTS, scored(run), scored(other), strict=True):
+        assert len(ours) == len(prompt) + 5
+        for (token, logprob), (their_token, their_logprob) in zip(ours, theirs, strict=True):
+            assert logprob == pytest.approx(their_logprob, abs=LOGPROB_ERROR)
+            if token != their_token:
+                break
+
+
+def test_a_cold_start_fuses_at_both_widths(cold):
+    assert_fused_at_both_widths(cold, "host")
+
+
+def transformers_logprobs(path, sequences):
+    from transformers import Qwen3ForCausalLM
+
+    model = Qwen3ForCausalLM.from_pretrained(path, dtype=torch.float32).requires_grad_(False)
+    tables = [model(torch.tensor([each])).logits[0].log_softmax(-1) for each in sequences]
+    return [t[range(len(s) - 1), s[1:]].tolist() for t, s in zip(tables, sequences, strict=True)]
+
+
+def test_its_logprobs_are_those_of_the_model_in_fp32(cold, arguments, host):
+    pairs = scored(cold)
+    sequences = [
+        [p[0], *(token for token, _ in each)] for p, each in zip(PROMPTS, pairs, strict=True)
+    ]
+    expected = host.run(transformers_logprobs, arguments["model"], sequences)
+    for ours, exact in zip(pairs, expected, strict=True):
+        assert [logprob for _, logprob in ours] == pytest.approx(exact, abs=LOGPROB_ERROR)
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize("backend", ["host", "mnnvl"])
+def test_e_a_start_from_the_compile_cache_works(cold, folder, arguments, backend):
+    warm = start_with_fiar(folder, arguments, backend)
+    assert "Compiling a graph" in cold.log
+    assert "Compiling a graph" not in warm.log
+    assert_fused_at_both_widths(warm, backend)
+    assert_same_logprobs(warm, cold)
+
+
+@pytest.mark.extended
+def test_its_logprobs_are_those_of_stock_vllm(cold, stock, folder, arguments):
+    if RELEASE < (0, 29):  # it overflows on the first start already, so it goes without a drafter
+        assert stock.result is None
+        assert OVERFLOW in stock.log
+        stock = run_engine(folder, arguments | {"speculative_config": None})
+    assert "fiar:" not in stock.log
+    assert "Compiling a graph" in stock.log  # it must not load what was compiled with fiar
+    assert_same_logprobs(cold, stock)
+
+
+@pytest.mark.extended
+@pytest.mark.since((0, 35))
+def test_e_stock_vllm_crashes_on_its_second_start(stock, folder, arguments):
+    assert stock.result is not None
+    again = run_engine(folder, arguments)
+    assert again.result is None
+    assert OVERFLOW in again.log
+    assert "Compiling a graph" not in again.log

@@ -1,4 +1,4 @@
-"""What else a log says about the server: its world size, dtype, release and workspace."""
+"""What else a log says about the server: its world size, dtype, widths and workspace."""
 
 import re
 from dataclasses import dataclass, field
@@ -6,19 +6,20 @@ from itertools import islice
 
 _MAX_MATCHES_A_BLOCK = 64
 _MAX_CHANGES = 4096
-_IS = rb"""\\*["']?\s?[=: ]\s?\\*["']?"""
-# Each pattern starts with literal text, which keeps the search fast.
+_TP = rb"""\\*["']?\s?[=: ]\s?\\*["']?(\d{1,3})\b(?!\Z)"""  # a block may end inside a number
+# A setting, literal text that is much faster to look for than the pattern, and the pattern.
 _PATTERNS = [
-    (name, re.compile(pattern))
-    for name, pattern in (
-        ("tp", rb"tensor(?<![_-]tensor)[_-]parallel[_-]size" + _IS + rb"(\d{1,3})\b(?!\Z)"),
-        ("tp", rb"vllm serve [^\n]{0,500}? -tp[ =](\d{1,3})\s"),
-        ("tp", rb"\[MNNVL Allreduce\] TP size: (\d{1,3}),"),
-        ("dtype", rb" dtype=torch\.(bfloat16|float16|float32), max_seq_len"),
-        ("version", rb"LLM engine \(v(\d{1,3}\.\d{1,3}[\w.+]{0,40})\)"),
-        ("hidden", rb"""hidden_size\\*["']?\s?[=:]\s?(\d{2,6})\b(?!\Z)"""),
+    (name, literal, re.compile(pattern))
+    for name, literal, pattern in (
+        ("tp", b"tensor_parallel_size", rb"tensor_parallel_size(?<!_tensor_parallel_size)" + _TP),
+        ("tp", b"--tensor-parallel-size", rb"--tensor-parallel-size" + _TP),
+        ("tp", b"vllm serve ", rb"vllm serve [^\n]{0,500}? -tp" + _TP),
+        ("tp", b"Allreduce] TP size: ", rb"Allreduce\] TP size: (\d{1,3}),"),
+        ("dtype", b", max_seq_len", rb"dtype=torch\.(bfloat16|float16|float32), max_seq_len"),
+        ("hidden", b"hidden_size", rb"""hidden_size\\*["']?\s?[=:]\s?(\d{2,6})\b(?!\Z)"""),
         (
             "workspace",
+            b"All Reduce workspace: ",
             rb"All Reduce workspace: backend=\w+, world_size=(\d{1,3}), rank=\d+, "
             rb"max_token_num=(\d{1,12})(?:\.0)?, hidden_dim=(\d{1,12}),",
         ),
@@ -40,7 +41,9 @@ class Context:
     changes: dict[str, list[tuple[int, str]]] = field(default_factory=dict)
 
     def read(self, text: bytes, first_line: int) -> None:
-        for name, pattern in _PATTERNS:
+        for name, literal, pattern in _PATTERNS:
+            if literal not in text:
+                continue
             line, offset = first_line, 0
             for match in islice(pattern.finditer(text), _MAX_MATCHES_A_BLOCK):
                 line, offset = line + text.count(b"\n", offset, match.start()), match.start()

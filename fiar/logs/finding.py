@@ -25,7 +25,6 @@ class Logged:
     min_tp: int = 1  # from the names of the workers that failed
     widths: tuple[int, ...] = ()
     dtype: str | None = None
-    version: str | None = None
     created_for: str | None = None  # TOKENSxHIDDEN
 
     @classmethod
@@ -37,7 +36,6 @@ class Logged:
             min_tp=max(map(int, ranks), default=0) + 1,
             widths=tuple(sorted({int(width) for width in context.values("hidden")} - {0})),
             dtype=context.at("dtype", sighting.line),
-            version=context.at("version", sighting.line),
             created_for=context.at("workspace", sighting.line),
         )
 

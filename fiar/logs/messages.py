@@ -25,13 +25,18 @@ def squeeze(text: bytes) -> bytes:
 class Message:
     """`template` is the part with the numbers, which is also the part that people paste.
 
-    Text that holds the message has at least two of the three `clues` once it is squeezed, even if
-    a line break with a prefix after it runs through the third.
+    Text that holds the message has at least two of the `clues` once it is squeezed, even if line
+    breaks with prefixes after them run through the others. What is left when the template is cut
+    out must have no two, or a flood of intact messages would be unwrapped line by line.
     """
 
     kind: str
     template: str
-    clues: tuple[bytes, bytes, bytes]
+    clues: tuple[bytes, ...]
+
+    @cached_property
+    def opening(self) -> bytes:
+        return self.template.partition("{")[0].encode()
 
     @cached_property
     def intact(self) -> re.Pattern[bytes]:
@@ -43,8 +48,8 @@ class Message:
         return self._compile(squeezed=True)
 
     def may_be_in(self, squeezed: bytes) -> bool:
-        first, second = (clue in squeezed for clue in self.clues[:2])
-        return (first and second) or ((first or second) and self.clues[2] in squeezed)
+        found = sum(clue in squeezed for clue in self.clues[:-1])
+        return found >= 2 or (found == 1 and self.clues[-1] in squeezed)
 
     def _compile(self, squeezed: bool) -> re.Pattern[bytes]:
         pattern = b""
@@ -57,12 +62,12 @@ class Message:
 MNNVL = Message(
     "mnnvl",
     "Buffer: {n} bytes, Required: {n} bytes",
-    (b"required:", b"workspaceisinsufficient", b"buffer:"),
+    (b"required:", b"workspaceisinsufficient", b"buffer:", b"bytes."),
 )
 TRTLLM = Message(
     "trtllm",
     "token_num ({n}) * hidden_dim ({n}) exceeds workspace max_token_num ({n}) * hidden_dim ({n})",
-    (b"exceedsworkspace", b"max_token_num(", b"hidden_dim("),
+    (b"exceedsworkspace", b"max_token_num", b"hidden_dim"),
 )
 TRTLLM_DTYPE = Message(
     "trtllm_dtype",
@@ -73,13 +78,13 @@ ASSERTION = Message(
     "vllm_assertion",
     "Current tensor size {n} is larger than max token num {n} * hidden size {n} "
     "* element size {digit}",
-    (b"currenttensorsize", b"maxtokennum", b"elementsize"),
+    (b"currenttensor", b"elementsize", b"tokennum", b"largerthan"),
 )
 ATTENTION = Message(
     "attention",
     "Buffer overflow when allocating memory for {name} with size {n} and alignment {n}, "
     "but only {n} bytes available",
-    (b"bufferoverflowwhen", b"bytesavailable", b"andalignment"),
+    (b"allocating", b"alignment", b"bufferoverflow", b"butonly"),
 )
 MESSAGES = (MNNVL, TRTLLM, TRTLLM_DTYPE, ASSERTION, ATTENTION)
 

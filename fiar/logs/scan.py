@@ -15,6 +15,7 @@ from fiar.logs.unwrap import streams, without_colours, worker_name
 
 MAX_DISTINCT = 1000
 _OVERLAP_BYTES = 1 << 15  # room for a wrapped message of every rank, and for a traceback
+_SEGMENT_BYTES = _OVERLAP_BYTES // 4
 _WORKERS_FROM_FIRST = 512  # occurrences
 
 
@@ -57,22 +58,18 @@ class Scan:
     def _read(self, text: bytes, overlap: bytes) -> bytes:
         """Returns the text without its intact messages, so that the overlap has none."""
         self.context.read(text, self._first_line)
+        for message in MESSAGES:
+            if message.opening in text:
+                text = self._take_intact(message, text)
         squeezed = squeeze(text)
-        suspects = [each for each in MESSAGES if each.may_be_in(squeezed)]
         self.has_mnnvl_sentence = self.has_mnnvl_sentence or MNNVL_SENTENCE in squeezed
-        if not suspects:
-            return text
-        for message in suspects:
-            text = self._take_intact(message, text)
-        squeezed = squeeze(text)
-        if suspects := [each for each in suspects if each.may_be_in(squeezed)]:
+        if suspects := [each for each in MESSAGES if each.may_be_in(squeezed)]:
             self._take_wrapped(suspects, text, overlap)
         return text
 
     def _take_intact(self, message: Message, text: bytes) -> bytes:
         pieces, step = message.intact.split(text), message.intact.groups + 1
-        found = list(zip(*(pieces[index::step] for index in range(1, step)), strict=True))
-        counts = Counter(found)
+        counts = Counter(zip(*(pieces[index::step] for index in range(1, step)), strict=True))
         wanted = {fields for fields in counts if self._wants_details(_key(message, fields))}
         line, offset = self._first_line, 0
         for match in message.intact.finditer(text) if wanted else ():
@@ -128,10 +125,25 @@ def _key(message: Message, fields: Iterable[bytes]) -> Key:
 
 
 def _wrapped(messages: list[Message], text: bytes) -> Iterator[tuple[Key, int, str | None]]:
-    for worker, stream in streams(text).items():
+    for worker, stream in streams(_near_clues(messages, text)).items():
         for message in messages:
             for match in message.squeezed.finditer(stream.text):
                 yield _key(message, match.groups()), stream.line_at(match.start()), worker
+
+
+def _near_clues(messages: list[Message], text: bytes) -> bytes:
+    """Unwrapping is slow, so lines far from where a message's clues come together are emptied."""
+    segments = [text[at : at + _SEGMENT_BYTES] for at in range(0, len(text), _SEGMENT_BYTES)]
+    squeezed = [squeeze(segment) for segment in segments]
+    kept: set[int] = set()
+    for index in range(len(segments)):
+        window = b"".join(squeezed[index : index + 2])
+        if any(message.may_be_in(window) for message in messages):
+            kept.update(range(index - 1, index + 3))
+    return b"".join(
+        segment if index in kept else b"\n" * segment.count(b"\n")
+        for index, segment in enumerate(segments)
+    )
 
 
 def _line_ends(text: bytes) -> list[int]:

@@ -63,9 +63,7 @@ class Log:
         decoder = codecs.getincrementaldecoder(encoding)("replace") if encoding else None
         head = head.removeprefix(codecs.BOM_UTF8)
         while head:
-            block = decoder.decode(head).encode() if decoder else head
-            # NULs are what log rotation leaves, and the rest of UTF-16 appended to an ASCII log.
-            yield block.translate(None, b"\0") if b"\0" in block else block
+            yield _tidy(decoder.decode(head).encode() if decoder else head)
             head = next(blocks, b"")
 
     def _blocks(self, stream: Any) -> Iterator[bytes]:
@@ -97,6 +95,15 @@ class _Rejoined(io.RawIOBase):
             return size
         self._block = io.BytesIO(next(self._blocks, b""))
         return self._block.readinto(buffer)
+
+
+def _tidy(block: bytes) -> bytes:
+    if b"\0" in block:  # from log rotation, or UTF-16 that was appended to an ASCII log
+        block = block.translate(None, b"\0")
+    if b"\xa0" in block:  # from a web page or a chat
+        block = block.replace("\N{NO-BREAK SPACE}".encode(), b" ")
+    # Beside line feeds, a lone carriage return is a progress bar's and starts no new line.
+    return block if b"\n" in block else block.replace(b"\r", b"\n")
 
 
 def _wide_encoding(head: bytes) -> str | None:

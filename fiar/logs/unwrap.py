@@ -15,7 +15,7 @@ _COLOURS = [
     (marker, re.compile(re.escape(marker) + _CODE))
     for marker in (b"\x1b", b"\\u001b", b"\\u001B", b"\\x1b", b"#033", b"^[", "\u241b".encode())
 ]
-_WORKER = re.compile(rb"\((\w{1,40}(?: \w+=\d+)?) pid=\d+[^)]{0,40}\)|\[(rank ?\d{1,5})\]")
+_WORKER = re.compile(rb"\((\w{1,40}) (pid=\d{1,10})[^)]{0,40}\)|\[(rank ?\d{1,5})\]")
 _PREFIX = re.compile(
     rb"""(?:[ \t]*+(?:
         \([\w =]{0,50}pid=\d+[^)]{0,40}\)                       # vLLM's and Ray's workers
@@ -35,13 +35,13 @@ _SOURCE_COLUMN = re.compile(rb"  [\w.-]+\.py:\d+ *$")  # rich's log handler
 _ESCAPED_BREAK = re.compile(rb"\\+[nr]|\r")
 _ESCAPED_OTHER = re.compile(rb"\\+(?:t|u[0-9a-fA-F]{4})")
 _JSON_START = re.compile(rb'\{\s*"')
-_TEXT_KEYS = ("log", "message", "msg", "MESSAGE", "text", "textPayload", "line", "exc_info")
+_TEXT_KEYS = ("log", "message", "msg", "MESSAGE", "text", "textPayload", "line")
 _MAX_RECORD_BYTES = 1 << 16
 
 
 def without_colours(text: bytes) -> bytes:
     for marker, code in _COLOURS:
-        if marker[:1] in text:
+        if marker[:1] in text and marker + b"[" in text:
             text = code.sub(b"", text)
     return text
 
@@ -49,7 +49,10 @@ def without_colours(text: bytes) -> bytes:
 def worker_name(line: bytes) -> str | None:
     """'Worker_TP3' or 'rank3', from the last such tag on the line."""
     tags = _WORKER.findall(line)
-    return b"".join(tags[-1]).decode() if tags else None
+    if not tags:
+        return None
+    name, pid, rank = (part.decode() for part in tags[-1])
+    return f"{name} {pid}" if name.isalpha() else name or rank  # Ray gives all workers one name
 
 
 @dataclass
@@ -69,7 +72,7 @@ def streams(text: bytes) -> dict[str | None, Stream]:
     found: dict[str | None, Stream] = defaultdict(Stream)
     worker = None
     for number, line in enumerate(text.split(b"\n")):
-        for part in _parts(line):
+        for part in _parts(line) if line else ():
             prefix = _PREFIX.match(part)
             assert prefix, "it matches the empty string"
             if prefix.end():  # a bare line goes on from the one above
@@ -105,7 +108,9 @@ def _record_text(line: bytes) -> bytes | None:
         record = json.loads(line[start.start() :].rstrip(b", \r")) if start else {}
     except (ValueError, RecursionError):
         return None
-    texts = [record[key] for key in _TEXT_KEYS if isinstance(record.get(key), str)]
-    if not texts or (len(record) > len(texts) and sum(map(len, texts)) < len(line) - 1000):
-        return None  # the bulk is under some other key
+    texts = [
+        value
+        for key, value in record.items()
+        if isinstance(value, str) and (key in _TEXT_KEYS or "\n" in value)
+    ]
     return "\r".join(texts).replace("\n", "\r").encode(errors="replace")

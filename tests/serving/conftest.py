@@ -1,0 +1,50 @@
+import json
+
+import pytest
+from click.testing import CliRunner
+
+from fiar.cli.main import main
+
+
+@pytest.fixture(autouse=True)
+def no_settings_from_the_shell(monkeypatch):
+    for name in "FIAR_VLLM", "FIAR_MAX_WORKSPACE", "VLLM_ALLREDUCE_USE_FLASHINFER":
+        monkeypatch.delenv(name, raising=False)
+
+
+class Cli:
+    def run(self, *args, **options):
+        return CliRunner().invoke(main, list(map(str, args)), catch_exceptions=False, **options)
+
+    def text(self, *args, **options):
+        result = self.run(*args, **options)
+        assert result.exit_code == 0, result.output
+        return result.stdout
+
+    def json(self, *args, **options):
+        return json.loads(self.text(*args, "--json", **options))
+
+    def refusal(self, *args, **options):
+        result = self.run(*args, **options)
+        assert (result.exit_code, result.stdout) == (2, ""), result.output
+        return result.stderr
+
+
+@pytest.fixture
+def cli():
+    return Cli()
+
+
+@pytest.fixture
+def model(tmp_path_factory, monkeypatch):
+    """Writes a model folder, and returns its path relative to a fresh working directory."""
+    root = tmp_path_factory.mktemp("models")
+    monkeypatch.chdir(root)
+
+    def write(config, name="target", file="config.json"):
+        (root / name).mkdir(exist_ok=True)
+        data = config if isinstance(config, bytes) else json.dumps(config, indent=2).encode()
+        (root / name / file).write_bytes(data)
+        return name
+
+    return write

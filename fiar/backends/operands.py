@@ -15,15 +15,14 @@ from fiar.capacity.layouts import VECTOR_BYTES
 from fiar.errors import UsageError
 
 DTYPES = (torch.bfloat16, torch.float16, torch.float32)
-_NOT_DENSE = 1  # stands for the address of a tensor with gaps: it is never aligned
 
 
 class Operands:
     """The rules for the tensors of calls whose input has one shape and dtype."""
 
     def __init__(self, x: Any, device: torch.device) -> None:
-        if not isinstance(x, Tensor) or x.layout != torch.strided or x.is_nested:
-            raise UsageError(f"x must be a dense torch.Tensor, not {type(x).__name__}")
+        if not isinstance(x, Tensor) or x.is_nested:
+            raise UsageError(f"x must be a torch.Tensor, not {type(x).__name__}")
         if x.dtype not in DTYPES:
             raise UsageError(f"x has dtype {x.dtype}; it must be bfloat16, float16 or float32")
         if x.ndim == 0 or x.shape[-1] == 0:
@@ -61,7 +60,9 @@ class Operands:
             and weight.device == self.device
         ):
             self._refuse("weight", weight, self._row_shape, DTYPES)
-        gains = weight.data_ptr() if weight.is_contiguous() else _NOT_DENSE
+        gains = (
+            weight.data_ptr() if weight.is_contiguous() else _check_gapped("weight", weight, False)
+        )
         if (source | addend | normed | added | gains) % VECTOR_BYTES or fp8_scale is not None:
             return self._check_unusual(x, residual, out, residual_out, fp8_scale) and not (
                 (source | addend | normed | added | gains) % VECTOR_BYTES
@@ -105,7 +106,7 @@ class Operands:
             self._refuse("x", x, self.shape, (self.dtype,))
         if x.requires_grad and torch.is_grad_enabled():
             raise UsageError("x requires grad, and fiar has no backward pass. Use torch.no_grad()")
-        return x.data_ptr() if x.is_contiguous() else _NOT_DENSE
+        return x.data_ptr() if x.is_contiguous() else _check_gapped("x", x, False)
 
     def _address(self, name: str, tensor: Tensor, dtype: torch.dtype, is_output: bool) -> int:
         if not (
@@ -115,12 +116,9 @@ class Operands:
             and tensor.device == self.device
         ):
             self._refuse(name, tensor, self.shape, (dtype,))
-        if tensor.is_contiguous():
-            return tensor.data_ptr()
-        strides = zip(tensor.shape, tensor.stride(), strict=True)
-        if is_output and any(size > 1 and stride == 0 for size, stride in strides):
-            raise UsageError(f"{name} is an expanded tensor, whose elements share memory")
-        return _NOT_DENSE
+        return (
+            tensor.data_ptr() if tensor.is_contiguous() else _check_gapped(name, tensor, is_output)
+        )
 
     def _refuse(
         self, name: str, tensor: Any, shape: torch.Size, dtypes: tuple[torch.dtype, ...]
@@ -133,6 +131,16 @@ class Operands:
             allowed = " or ".join(map(str, dtypes))
             raise UsageError(f"{name} has dtype {tensor.dtype}; it must be {allowed}")
         raise UsageError(f"{name} is on device {tensor.device}; this AllReduce is on {self.device}")
+
+
+def _check_gapped(name: str, tensor: Tensor, is_output: bool) -> int:
+    """Refuses what no copy can serve. Returns a stand-in address that is never aligned."""
+    if tensor.layout != torch.strided:
+        raise UsageError(f"{name} must be a dense tensor, not {tensor.layout}")
+    strides = zip(tensor.shape, tensor.stride(), strict=True)
+    if is_output and any(size > 1 and stride == 0 for size, stride in strides):
+        raise UsageError(f"{name} is an expanded tensor, whose elements share memory")
+    return 1
 
 
 def _overlap(first: Tensor, second: Tensor) -> bool:

@@ -40,8 +40,8 @@ def plan_workspace(
     cutoff_bytes: int | None = DEFAULT_CUTOFF_BYTES,
     oneshot_limit_bytes: int | None = None,
 ) -> Plan:
-    """The smallest workspace that gives every declared call below the cutoff one launch with its
-    preferred strategy, or the largest one within `max_workspace_bytes`."""
+    """The smallest workspace in which every declared call below the cutoff fits one launch, both
+    two-shot and with its preferred strategy, or the largest one within `max_workspace_bytes`."""
     sizes = [
         _demand_bytes(Capacity(layout, 0, oneshot_limit_bytes), demand, cutoff_bytes)
         for demand in demands
@@ -69,5 +69,5 @@ def _demand_bytes(unsized: Capacity, demand: Demand, cutoff_bytes: int | None) -
     # The largest one-shot call can need more than the largest call: that is where holes come from.
     return max(
         layout.required_bytes("oneshot", min(tokens, crossover), row_bytes),
-        layout.required_bytes("twoshot", tokens, row_bytes) if tokens > crossover else 0,
+        layout.required_bytes("twoshot", tokens, row_bytes),
     )

@@ -161,10 +161,11 @@ __device__ __forceinline__ void report_failure(const Workspace& space, const Pro
     bool named = false;
 #pragma unroll 1
     for (int rank = 0; rank < kWorld; ++rank) {
-      if (static_cast<int>(load_word(&control_of(space, rank)->entered) - progress.epoch) <= 0) {
-        tell_all_absent(space, rank);
-        named = true;
-      }
+      const Control* peer = control_of(space, rank);
+      if (static_cast<int>(load_word(&peer->entered) - progress.epoch) > 0) continue;
+      // A rank that is behind because it gave up on another has a culprit of its own to name.
+      if (!load_word(&peer->failed)) tell_all_absent(space, rank);
+      named = true;
     }
     if (!named) tell_all_absent(space, progress.overdue_rank);
     __threadfence_system();

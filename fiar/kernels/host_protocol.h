@@ -17,6 +17,7 @@
 
 #include <fcntl.h>
 #include <linux/futex.h>
+#include <sched.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
@@ -109,11 +110,13 @@ class Group {
       return kDone;
     }
     const auto start = Clock::now();
-    while (spin_ && Clock::now() - start < kSpinTime) {
+    for (auto now = start; spin_ && now - start < kSpinTime; now = Clock::now()) {
       for (int i = 0; i < 32; ++i) {
         if (complete(shared.arrivals.load(std::memory_order_acquire))) return kDone;
         relax();
       }
+      // The scheduler may have put the awaited rank on this very core.
+      if (now - start > kYieldAfter) sched_yield();
     }
     Clock::duration waited{};
     for (auto checked = start;;) {
@@ -134,7 +137,7 @@ class Group {
   }
 
  private:
-  static constexpr std::chrono::microseconds kSpinTime{200};
+  static constexpr std::chrono::microseconds kSpinTime{500}, kYieldAfter{10};
   static constexpr std::chrono::milliseconds kCheckInterval{50};
   static constexpr std::chrono::milliseconds kLongestGap{500};
 

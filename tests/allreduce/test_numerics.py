@@ -1,0 +1,50 @@
+"""The numerical recipe, in real processes on the CPU."""
+
+from functools import partial
+
+import pytest
+
+from tests.allreduce import contract
+from tests.support.ranks import run_ranks
+
+
+@pytest.mark.parametrize("world_size", [1, 2, 3, 8, 12])
+def test_host_follows_the_recipe_and_all_ranks_hold_the_same_bits(world_size):
+    results = run_ranks(world_size, contract.numerics, "cpu", "host")
+    digests, stats = results[0]
+    assert all(each == (digests, stats) for each in results)
+    assert stats["oneshot"] and stats["empty"] and not stats["collective"]
+    assert bool(stats["twoshot"]) == (world_size > 2)
+
+
+@pytest.mark.parametrize("world_size", [1, 2, 3, 8, 12])
+def test_collective_is_within_its_tolerance(world_size):
+    _, stats = run_ranks(world_size, contract.numerics, "cpu", "collective")[0]
+    assert sum(stats.values()) == stats["collective"]
+
+
+def test_batch_invariant_collective_is_bit_exact():
+    numerics = partial(contract.numerics, batch_invariant=True)
+    results = run_ranks(3, numerics, "cpu", "collective")
+    assert all(each == results[0] for each in results)
+
+
+def test_every_form_of_call_on_every_route():
+    stats = run_ranks(3, contract.forms, "cpu", "host")[0]
+    assert stats["oneshot"] and stats["chunked"] and stats["collective"]
+
+
+def test_a_row_does_not_depend_on_batch_strategy_or_chunking():
+    results = run_ranks(3, contract.invariance, "cpu", "host")
+    digests, kinds = results[0]
+    assert kinds == {"oneshot", "twoshot", "chunked"}
+    assert len(digests) == 1
+    assert all(each == results[0] for each in results)
+
+
+@pytest.mark.parametrize("backend", ["host", "collective"])
+def test_batch_invariant_ignores_the_cutoff_and_the_chunk_limit(backend):
+    options = {"batch_invariant": True, "cutoff_bytes": 50_000, "max_workspace_bytes": 65536}
+    digests, kinds = run_ranks(3, partial(contract.invariance, **options), "cpu", backend)[0]
+    assert len(digests) == 1
+    assert ("collective" in kinds) == (backend == "collective")

@@ -70,9 +70,12 @@ def _try_backend(
     name: str, group: dist.ProcessGroup, device: torch.device, council: Council
 ) -> dict[str, Any]:
     try:
-        with AllReduce(
-            group, [_TRIAL], device=device, backend=name, timeout_s=council.timeout_s
-        ) as ar, council.phase(f"the trial of {name}"):
+        with (
+            AllReduce(
+                group, [_TRIAL], device=device, backend=name, timeout_s=council.timeout_s
+            ) as ar,
+            council.phase(f"the trial of {name}"),
+        ):
             total = ar.all_reduce(torch.ones(1, _TRIAL.hidden, device=device).bfloat16())
             ar.check()
             if not bool((total == council.size).all()):

@@ -4,6 +4,7 @@ import functools
 import numbers
 import os
 import secrets
+import weakref
 from datetime import timedelta
 from typing import Any
 
@@ -18,8 +19,8 @@ from fiar.cluster.topology import locate, most_ranks_on_a_gpu
 from fiar.errors import SetupError, UsageError
 
 _MAX_TIMEOUT_S = 1e7
-# In the store of a default group that was made for a communicator of only some ranks.
-_PARTIAL = "fiar/partial"
+# Groups made for a communicator of only some of the job's ranks. One may be the default group.
+_partial_groups: weakref.WeakSet[dist.ProcessGroup] = weakref.WeakSet()
 
 
 def init(
@@ -37,13 +38,10 @@ def init(
     if comm is not None:
         mpi.require_communicator(comm)
     launch, default = launchers.detect(), dist.group.WORLD
-    # The caller's own choice of GPU stands, where a group or a lone process shows one was made.
-    has_chosen = torch.cuda.is_initialized() and (default is not None or launch is None)
-    local_rank = launch.local_rank if launch else comm.rank if comm is not None else 0
-    local = pick_device(device, torch.cuda.current_device() if has_chosen else local_rank)
+    local = pick_device(device, _gpu_number(launch, default, comm))
     if comm is not None:
         return _join_communicator(comm, launch, local, timeout_s)
-    if default is not None and not (launch and default.get_group_store().check([_PARTIAL])):
+    if default is not None and default not in _partial_groups:
         return default
     if launch is None or launch.size == 1:
         return join(dist.HashStore(), 0, 1, local, timeout_s)
@@ -71,6 +69,17 @@ def pick_device(kind: str | None, local_rank: int) -> torch.device:
     device = torch.device("cuda", local_rank % torch.cuda.device_count())
     torch.cuda.set_device(device)
     return device
+
+
+def _gpu_number(launch: Launch | None, default: dist.ProcessGroup | None, comm: Any) -> int:
+    # A caller that has made its own group, or runs alone, may have chosen already.
+    if torch.cuda.is_initialized() and (default is not None or launch is None):
+        return torch.cuda.current_device()
+    if launch:
+        return launch.local_rank
+    if default is not None:
+        return default.rank()
+    return 0 if comm is None else comm.rank
 
 
 def join(
@@ -148,7 +157,7 @@ def _join_communicator(
         return dist.group.WORLD
     group = join(store, comm.rank, comm.size, local, timeout_s)
     if launch and comm.size < launch.size:
-        group.get_group_store().set(_PARTIAL, "")
+        _partial_groups.add(group)
     return group
 
 

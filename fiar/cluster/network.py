@@ -20,7 +20,7 @@ _SIOCGIFADDR = 0x8915
 
 
 def host_store(address: Address, timeout_s: float) -> dist.TCPStore:
-    """Serves a store. Port 0 takes a free one. At a loopback address no other host can reach it."""
+    """Serves a store. Port 0 takes a free one, and with LOOPBACK is closed to other hosts."""
     try:
         listener = None
         if address.host == LOOPBACK and address.port == 0:

@@ -45,6 +45,7 @@ class Watchdog:
         self._beat_s = min(self._timeout_s / 8, _LONGEST_BEAT_S)
         self._keys = [f"watchdog/{rank}" for rank in range(council.size)]
         self._seen = [_Sighting() for _ in self._keys]
+        self._council = council  # on rank 0 its store may be the server
         self._store = council.store.clone()  # a connection serves one thread at a time
         self._store.set(self._keys[self._rank], "0 0")
         council.gather(None, "the watchdog's start")

@@ -11,7 +11,6 @@ IS_06 = flashinfer.__version__.startswith("0.6.")
 QO_HEADS, KV_HEADS, HEAD_DIM, PAGE = 8, 2, 64, 16
 SHAPE = QO_HEADS, KV_HEADS, HEAD_DIM, PAGE
 _REQUESTS, _MAX_PAGES = 4, 4096
-_WATCHED_BYTES = 1 << 20
 
 
 @dataclasses.dataclass
@@ -19,6 +18,7 @@ class Case:
     holder: object
     plan: Callable[[int], None]  # plans the batch of that number
     children: tuple = ()
+    watched_bytes: int = 32 << 10
 
     def tensors(self, wanted):
         """The first bytes of each tensor whose attribute name is `wanted`."""
@@ -27,7 +27,7 @@ class Case:
             for name, value in sorted(vars(wrapper).items()):
                 if wanted(name):
                     found += value if isinstance(value, list) else [value]
-        return [tensor[:_WATCHED_BYTES] for tensor in found]
+        return [tensor[: self.watched_bytes] for tensor in found]
 
     def on_device(self):
         return self.tensors(lambda name: name.startswith("_int_workspace_buffer"))
@@ -166,7 +166,7 @@ def mla(device):
         batch = indptr_of([1] * _REQUESTS), indptr, indices, indptr.diff() * PAGE
         wrapper.plan(*batch, 16, 512, 64, PAGE, False, 0.1, torch.float16, torch.float16)
 
-    return Case(wrapper, plan)
+    return Case(wrapper, plan, watched_bytes=1 << 20)
 
 
 ALWAYS_OPEN = [

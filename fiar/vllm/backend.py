@@ -6,7 +6,7 @@ from vllm import envs
 
 from fiar.allreduce import AllReduce
 from fiar.cluster.council import Vetoed
-from fiar.cluster.profile import Tuning, load_profile
+from fiar.cluster.profile import Tuning
 from fiar.errors import SetupError
 from fiar.serving.demands import Deployment
 from fiar.vllm.report import logger
@@ -28,8 +28,7 @@ def open_allreduce(
     named = settings.backend
     if named == "auto":
         named = envs.VLLM_FLASHINFER_ALLREDUCE_BACKEND
-    tunings = load_profile(settings.profile).tunings if settings.profile else ()
-    measured = {each.backend: each for each in tunings}
+    measured = {each.backend: each for each in settings.tunings}
     # FlashInfer's come first, in vLLM's order: only they fuse NVFP4.
     usual = ["mnnvl", "trtllm", "cuda" if group.device.type == "cuda" else "host"]
     passed_over: list[str] = []

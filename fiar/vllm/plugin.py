@@ -2,6 +2,9 @@
 
 from typing import Any
 
+from vllm.config import get_current_vllm_config
+from vllm.distributed import get_tp_group
+
 from fiar.vllm import attention, compilation, worker
 from fiar.vllm.launch import allreduce_fusion
 from fiar.vllm.patching import Patch, Shape, apply
@@ -28,14 +31,27 @@ def install() -> None:
 def _create_group(original: Any, *args: Any, **kwargs: Any) -> Any:
     group = original(*args, **kwargs)
     if kwargs.get("group_name") == "tp":
-        worker.call_roll(group)
-        if group.world_size > 1:
-            apply(IN_WORKERS)
-        outcome = attention.install()
-        if group.rank_in_group == 0:
-            logger.info("fiar: attention: %s", "; ".join(map(": ".join, outcome.items())))
-        worker.attach(group)
+        _join(group, get_current_vllm_config())
     return group
+
+
+def _init_device(original: Any, wrapper: Any) -> None:
+    """Allocates after vLLM's first memory reading, so that it counts against the KV cache, and
+    before any graph capture, compiler, or memory pool that sleep would empty."""
+    original(wrapper)
+    if not worker.has_model_on(group := get_tp_group()):  # the caller made the groups beforehand
+        _join(group, wrapper.vllm_config)
+    worker.workspace()
+
+
+def _join(group: Any, config: Any) -> None:
+    worker.call_roll(group, config)
+    if group.world_size > 1:
+        apply(IN_WORKERS)
+    outcome = attention.install()
+    if group.rank_in_group == 0:
+        logger.info("fiar: attention: %s", "; ".join(map(": ".join, outcome.items())))
+    worker.attach(group, config)
 
 
 IN_EVERY_PROCESS = (
@@ -57,7 +73,7 @@ IN_EVERY_PROCESS = (
     ),
     Patch(
         Shape(_WORKER, "WorkerWrapperBase.init_device", ("self",), takes_no_more=True),
-        worker.init_device,
+        _init_device,
     ),
 )
 

@@ -3,9 +3,13 @@
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from fiar.capacity import LAYOUTS, parse_bytes
 from fiar.errors import UsageError
+
+if TYPE_CHECKING:
+    from fiar.cluster.profile import Tuning
 
 SWITCH = "FIAR_VLLM"
 VARIABLES = ("FIAR_BACKEND", "FIAR_MAX_WORKSPACE", "FIAR_PROFILE")
@@ -19,6 +23,7 @@ class Settings:
     backend: str
     max_workspace_bytes: int | None
     profile: str | None
+    tunings: "tuple[Tuning, ...]"  # the profile's, fastest first
 
 
 def is_switched_on() -> bool:
@@ -34,9 +39,12 @@ def given_variables() -> dict[str, str]:
 
 
 def read_settings(variables: Mapping[str, str]) -> Settings:
+    from fiar.cluster.profile import load_profile  # it loads torch
+
     backend = variables.get("FIAR_BACKEND", "auto").lower()
     if backend not in _BACKENDS:
         raise UsageError(f"FIAR_BACKEND must be one of {', '.join(_BACKENDS)}, not {backend!r:.60}")
     cap = variables.get("FIAR_MAX_WORKSPACE")
     cap_bytes = None if cap is None else parse_bytes(cap, "FIAR_MAX_WORKSPACE")
-    return Settings(backend, cap_bytes, variables.get("FIAR_PROFILE"))
+    profile = variables.get("FIAR_PROFILE")
+    return Settings(backend, cap_bytes, profile, load_profile(profile).tunings if profile else ())

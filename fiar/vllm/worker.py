@@ -5,9 +5,8 @@ from typing import Any
 
 import torch
 from vllm import envs
-from vllm.config import PassConfig, get_current_vllm_config
+from vllm.config import PassConfig
 
-import fiar
 from fiar.backends.operands import DTYPES
 from fiar.capacity.layouts import VECTOR_BYTES
 from fiar.capacity.units import MIB
@@ -17,7 +16,7 @@ from fiar.vllm import report
 from fiar.vllm.backend import NoBackend, open_allreduce
 from fiar.vllm.deployment import describe
 from fiar.vllm.patching import mismatch
-from fiar.vllm.settings import given_variables, read_settings
+from fiar.vllm.settings import Settings, given_variables, read_settings
 from fiar.vllm.stamp import get_stamp
 from fiar.vllm.workspace import Workspace
 
@@ -56,8 +55,7 @@ class Attachment:
         return self._workspace
 
     def _plan(self) -> None:
-        variables = {**get_stamp(self.config).variables, **given_variables()}
-        self._settings = read_settings(variables)
+        self._settings = _settings_for(self.config)
         communicator = self.group.device_communicator
         eager = getattr(communicator, "fi_ar_comm", None)
         if not hasattr(communicator, "fi_ar_comm") or (eager and not hasattr(eager, "group")):
@@ -94,39 +92,49 @@ class Attachment:
 _attachment: Attachment | None = None
 
 
-def call_roll(group: Any) -> None:
-    """Each node reads its own environment, so some may lack the plugin. They would never answer."""
+def call_roll(group: Any, config: Any) -> None:
+    """Each node reads its own environment, so some may lack the plugin or have other settings."""
     if group.world_size == 1:
         return
     try:
         council = Council.of(group.cpu_group, ROLL_CALL_S)
-        council.require_agreement({"the version of fiar": fiar.__version__})
+        council.gather(None)
     except Abandoned as error:
         raise SetupError(
             f"fiar's plugin did not answer on tensor-parallel {name_ranks(error.ranks)}. On every "
             "node, install fiar, set FIAR_VLLM=1, and add fiar to VLLM_PLUGINS if that is set"
         ) from error
+    if config.model_config is not None:
+        stamp, settings = get_stamp(config), _settings_for(config)
+        council.require_agreement(
+            {
+                "the version of fiar": stamp["version"],
+                "the pass's token bound": stamp.token_bound,
+                "FIAR_BACKEND": settings.backend,
+                "FIAR_MAX_WORKSPACE": settings.max_workspace_bytes,
+                "the tunings in FIAR_PROFILE": settings.tunings,
+                "VLLM_ALLREDUCE_USE_FLASHINFER": envs.VLLM_ALLREDUCE_USE_FLASHINFER,
+            }
+        )
 
 
-def attach(group: Any) -> None:
+def _settings_for(config: Any) -> Settings:
+    return read_settings({**get_stamp(config).variables, **given_variables()})
+
+
+def attach(group: Any, config: Any) -> None:
     global _attachment  # noqa: PLW0603 - vLLM has one such group in a process
     if _attachment and _attachment.group.world_size > 1:
         importlib.import_module(EAGER_MODULE).destroy_fi_ar_workspace()  # an earlier engine's
-    _attachment = Attachment(get_current_vllm_config(), group)
+    _attachment = Attachment(config, group)
 
 
 def workspace() -> Workspace | None:
     return _attachment.workspace() if _attachment else None
 
 
-def init_device(original: Any, wrapper: Any) -> None:
-    """Allocates after vLLM's first memory reading, so that it counts against the KV cache, and
-    before any graph capture, compiler or memory pool that sleep would empty."""
-    earlier = _attachment
-    original(wrapper)
-    if _attachment is earlier and not (earlier and hasattr(earlier.group, "cpu_group")):
-        raise mismatch("the worker made no group 'tp' with init_model_parallel_group")
-    workspace()
+def has_model_on(group: Any) -> bool:
+    return bool(_attachment and _attachment.group is group and _attachment.config.model_config)
 
 
 def create_workspace(original: Any, *args: Any, **kwargs: Any) -> Workspace | None:

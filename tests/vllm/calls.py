@@ -10,13 +10,14 @@ EAGER_OFF = {"VLLM_ALLREDUCE_USE_FLASHINFER": "0"}
 EPS = 1e-6
 
 
-def make_config(hidden, tp, drafter=None, *, limit_mib=None, heads=8, **more):
+def make_config(hidden, tp, drafter=None, *, limit_mib=None, heads=8, layers=1, **more):
     from vllm.engine.arg_utils import EngineArgs
 
     if limit_mib is not None:
         more["passes"] = {"fi_allreduce_fusion_max_size_mb": limit_mib}
     target, drafter = (
-        each and models.qwen3(host.folder(), each, heads=heads) for each in (hidden, drafter)
+        each and models.qwen3(host.folder(), each, heads=heads, layers=layers)
+        for each in (hidden, drafter)
     )
     arguments = models.engine_arguments(target, tp, drafter=drafter, **more)
     return EngineArgs(**arguments).create_engine_config()

@@ -5,7 +5,9 @@ import torch
 
 from tests.vllm.calls import ON
 from tests.vllm.device import RELEASE, models
-from tests.vllm.device.engine import PROMPTS, run_engine
+from tests.vllm.device.engine import PROMPTS, TIMEOUT_S, run_engine
+
+pytestmark = pytest.mark.timeout(3 * TIMEOUT_S)
 
 TARGET, DRAFTER = 256, 4096
 OVERFLOW = "The buffer size in the given workspace is insufficient"

@@ -66,4 +66,5 @@ def environment(folder):
         "VLLM_WORKER_MULTIPROC_METHOD": "fork",
         "OMP_NUM_THREADS": "1",
         "TORCHINDUCTOR_COMPILE_THREADS": "1",
+        "TORCHINDUCTOR_VEC_ISA_OK": "0",  # scalar code, which needs no probes and compiles sooner
     }

@@ -13,7 +13,7 @@ from pathlib import Path
 from tests.vllm.device import environment
 
 PROMPTS = [[1, 2, 3, 4, 5], list(range(40, 100))]
-TIMEOUT_S = 840
+TIMEOUT_S = 1500  # a start takes about 100 s on two idle cores
 
 
 @dataclass

@@ -1,0 +1,238 @@
+"""The workspace in a worker: its size, its backend, and its life."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from fiar.capacity import LAYOUTS
+from tests.vllm import calls
+from tests.vllm.calls import EAGER_OFF, EAGER_ON, ON
+from tests.vllm.device import RELEASE, ROOT, models
+from tests.vllm.device.host import JobFailed
+
+SMALL = {"hidden": 1024, "tp": 2}
+NO_MULTICAST = {"STAND_IN_MULTICAST": "0"}
+
+
+def run(host, scenario, env, settings=SMALL):
+    return host.run(calls.run_on_ranks, settings, scenario, env=env)
+
+
+def use_it(rank):
+    calls.check_sum(3, 1024)
+    return calls.stats()
+
+
+def test_the_allocation_is_what_fiar_plan_prints_and_the_docs_show_its_line(host):
+    settings = {"hidden": 4096, "tp": 8, "drafter": 7168, "max_tokens": 8192}
+    stats = run(host, use_it, ON | EAGER_ON, settings)[0]
+    target, drafter = (models.qwen3(host.folder, hidden) for hidden in (4096, 7168))
+    flags = "--tp 8 --spec-tokens 3 --max-num-seqs 2 --max-num-batched-tokens 8192 --json"
+    flags += f" --eager-flashinfer --vllm-version {RELEASE[0]}.{RELEASE[1]}"
+    command = [sys.executable, "-m", "fiar", "plan", target, "--draft", drafter, *flags.split()]
+    plan = json.loads(subprocess.check_output(command))
+    assert stats["allocation_bytes"] == plan["allocation_bytes"]
+    assert stats["buffer_bytes"] == plan["buffer_bytes"]
+    planned = [(each["hidden"], each["planned_tokens"]) for each in stats["widths"]]
+    assert planned == [(each["hidden"], each["max_tokens"]) for each in plan["demands"]]
+
+    [line] = [each[each.index("fiar: ") :] for each in host.log.splitlines() if "fiar: b" in each]
+    assert line in (ROOT / "docs" / "vllm.md").read_text()
+
+
+def sizes_that_stock_sends(rank):
+    """Each that vLLM admits, with FlashInfer's own choice of strategy, against fiar's route."""
+    from flashinfer.comm.trtllm_mnnvl_ar import MNNVLAllreduceFusionStrategy as Strategy
+
+    group, workspace = calls.tp_group(), calls.get_workspace(1, 8)
+    limit_bytes = group.device_communicator.fi_ar_comm.max_workspace_size
+    slower, checked = [], 0
+    for hidden in 1024, 7168:
+        for tokens in range(1, min(16384, int(limit_bytes // (2 * hidden))) + 1):
+            stock = Strategy.select_strategy(group.world_size, tokens, hidden, torch.bfloat16)
+            checked += 1
+            if workspace.route(tokens, hidden, torch.bfloat16).kind != stock.name.lower():
+                slower.append((tokens, hidden))
+        assert calls.eager_takes(tokens, hidden)
+    assert not calls.eager_takes(tokens + 1, hidden)
+    return slower, checked
+
+
+@pytest.mark.parametrize("tp", [2, 4])
+def test_with_no_cap_every_size_that_stock_sends_is_the_same_single_launch(host, tp):
+    settings = {"hidden": 1024, "tp": tp, "drafter": 7168, "max_tokens": 16384}
+    slower, checked = run(host, sizes_that_stock_sends, ON | EAGER_ON, settings)[0]
+    assert slower == []
+    assert checked > 16384
+
+
+def first_caller_is(rank, caller):
+    {
+        "pass": calls.make_pass,
+        "eager": lambda: calls.check_sum(1, 8),
+        "helper": lambda: calls.check_gemma_helper(1, 1024),
+        "op": lambda: calls.check_op(1, 64, 1),
+    }[caller]()
+    calls.check_op(2048, 4096)
+    return calls.device().allocations, calls.device().launches[-1:], calls.device().pdl[-1:]
+
+
+@pytest.mark.parametrize("caller", ["pass", "eager", "helper", "op"])
+def test_it_is_the_same_whichever_caller_comes_first(host, caller):
+    settings = SMALL | {"drafter": 4096}
+    allocations, launch, pdl = host.run(
+        calls.run_on_ranks, settings, first_caller_is, caller, env=ON | EAGER_ON
+    )[0]
+    assert allocations[0] == LAYOUTS["mnnvl"](2).allocation_bytes(2 * 2048 * 4096 * 2)
+    assert (launch, pdl) == ([(2048, 4096, "twoshot", True)], [True])
+
+
+@pytest.mark.parametrize(
+    ("env", "backend"),
+    [
+        ({}, "mnnvl"),
+        (NO_MULTICAST, "trtllm"),
+        ({"VLLM_FLASHINFER_ALLREDUCE_BACKEND": "trtllm"}, "trtllm"),
+        ({"VLLM_FLASHINFER_ALLREDUCE_BACKEND": "trtllm", "FIAR_BACKEND": " Host "}, "host"),
+    ],
+    ids=str,
+)
+def test_the_backend_is_vllms_choice_unless_fiar_backend_names_one(host, env, backend):
+    stats = run(host, use_it, ON | EAGER_ON | env)[0]
+    assert stats["backend"] == backend
+    assert stats["calls"] == [{"hidden": 1024, "pattern": "sum", "route": "oneshot", "count": 1}]
+    assert ("not mnnvl: it needs NVLink multicast" in host.log) == (env is NO_MULTICAST)
+
+
+def test_a_named_backend_works_or_stops_the_start(host):
+    with pytest.raises(JobFailed, match="backend 'mnnvl' is not usable: it needs NVLink multicast"):
+        run(host, use_it, ON | EAGER_ON | NO_MULTICAST | {"FIAR_BACKEND": "mnnvl"})
+
+
+def test_the_cap_holds_and_the_line_says_what_it_costs(host):
+    stats = run(host, use_it, ON | {"FIAR_MAX_WORKSPACE": "5 MiB"})[0]
+    assert stats["allocation_bytes"] == 4 << 20
+    assert "usable tokens: 341 at width 1024 (target) of 2048 planned" in host.log
+
+
+def test_a_world_size_that_flashinfer_lacks(host):
+    stats = run(host, use_it, ON | EAGER_ON, {"hidden": 1024, "tp": 3, "heads": 6})[0]
+    assert (stats["backend"], stats["fusion_tokens"]) == ("host", None)
+    assert [each["count"] for each in stats["calls"]] == [1]
+
+
+def everything_still_works(rank):
+    from vllm.config import get_current_vllm_config
+
+    calls.check_sum(3, 1024)
+    calls.check_gemma_helper(3, 1024)
+    fuses = get_current_vllm_config().compilation_config.pass_config.fuse_allreduce_rms
+    return calls.stats(), fuses, calls.make_pass().disabled
+
+
+@pytest.mark.parametrize(
+    ("env", "reason"),
+    [
+        (EAGER_ON | {"FIAR_MAX_WORKSPACE": "1KiB"}, "not mnnvl: max_workspace_bytes is 1024"),
+        (EAGER_ON | {"VLLM_BATCH_INVARIANT": "1"}, "VLLM_BATCH_INVARIANT is set"),
+        (EAGER_OFF | {"STAND_IN_CAPABILITY": "8.0"}, "vLLM fuses nothing at this size"),
+    ],
+    ids=["no backend", "batch invariant", "no caller"],
+)
+def test_where_fiar_cannot_help_it_says_so_and_stands_aside(host, env, reason):
+    stats, fuses, disabled = run(host, everything_still_works, ON | env)[0]
+    assert (stats["backend"], fuses, disabled) == (None, False, True)
+    assert reason in stats["reason"]
+    assert host.log.count(f"fiar: vLLM keeps its own all-reduce: {reason}") == 1
+
+
+def test_each_pipeline_stage_sums_over_its_own_group(host):
+    results = run(host, use_it, ON | EAGER_ON, SMALL | {"pipeline_parallel_size": 2, "layers": 2})
+    assert [(each["rank"], len(each["calls"])) for each in results] == [(r, 1) for r in range(4)]
+    assert host.log.count("fiar: backend mnnvl, 2 ranks") == 2
+
+
+def write_profile(rank, path, tunings):
+    from fiar.cluster.profile import Profile, Tuning, describe_topology, save_profile
+    from fiar.cluster.topology import locate
+
+    group, places = calls.tp_group(), [None, None]
+    torch.distributed.all_gather_object(places, locate(group.device), group.cpu_group)
+    save_profile(Profile(describe_topology(places), tuple(Tuning(*t) for t in tunings)), path)
+
+
+def three_sizes(rank):
+    for tokens in 4, 8, 100:
+        calls.check_op(tokens, 1024)
+    return calls.stats()
+
+
+def test_a_profile_sets_backend_strategy_and_cutoff_but_not_the_bound(host, tmp_path):
+    path = tmp_path / "profile.json"
+    env = ON | {"FIAR_PROFILE": str(path)}
+    tunings = [("trtllm", 2 * 4 * 2048, 64 * 2048), ("mnnvl",)]
+    host.run(calls.run_on_ranks, SMALL, write_profile, path, tunings)
+    stats = run(host, three_sizes, env)[0]
+    assert (stats["backend"], stats["fusion_tokens"]) == ("trtllm", 2048)
+    assert [each["route"] for each in stats["calls"]] == ["collective", "oneshot", "twoshot"]
+
+    path.write_text(path.read_text().replace('"backend": "trtllm"', '"backend": "collective"'))
+    assert run(host, use_it, env)[0]["reason"] == "the profile found the plain collective fastest"
+
+
+def sleep_and_wake(rank):
+    communicator = calls.tp_group().device_communicator
+    calls.check_op(3, 1024)
+    workspace, seen = calls.get_workspace(3, 1024), []
+    ways = [("checkpoint_prepare", "checkpoint_restore"), ("suspend", "resume")]
+    for steps in ways[: 1 + hasattr(communicator, "suspend")]:
+        calls.make_pass()  # and it is collected
+        for step in steps:
+            getattr(communicator, step)()
+            seen.append({memory.mapped for memory in list(calls.device().buffers.values())[-1:]})
+        calls.check_op(3, 1024)
+    assert calls.get_workspace(3, 1024) is workspace
+    return seen
+
+
+@pytest.mark.parametrize("backend", ["mnnvl", "trtllm", "host"])
+def test_sleep_releases_flashinfers_memory_and_wake_brings_it_back(host, backend):
+    seen = run(host, sleep_and_wake, ON | {"FIAR_BACKEND": backend})[0]
+    cycle = [set(), set()] if backend == "host" else [{False}, {True}]
+    assert seen == cycle * (2 if RELEASE >= (0, 35) else 1)
+
+
+def two_engines_in_turn(rank):
+    from vllm import distributed
+    from vllm.config import set_current_vllm_config
+
+    first = calls.get_workspace(1, 8)
+    distributed.destroy_model_parallel()
+    with set_current_vllm_config(calls.make_config(4096, 2)):
+        distributed.initialize_model_parallel(2)
+        calls.check_op(2048, 4096)
+    return first.is_closed, calls.routes()
+
+
+@pytest.mark.parametrize("env", [EAGER_ON, EAGER_OFF], ids=["eager on", "eager off"])
+def test_a_second_engine_in_the_process_gets_a_workspace_of_its_own(host, env):
+    assert run(host, two_engines_in_turn, ON | env)[0] == (True, {(4096, "norm", "twoshot")})
+
+
+def drafter_is_inkling(rank):
+    from vllm.config import get_current_vllm_config
+
+    drafter = get_current_vllm_config().speculative_config.draft_model_config
+    drafter.model_arch_config.architectures = ["Inkling2DSparkModel"]
+    return calls.stats()["backend"]
+
+
+@pytest.mark.since((0, 35))
+def test_a_model_that_needs_mnnvl_is_named_on_another_backend(host):
+    settings = SMALL | {"drafter": 512}
+    assert run(host, drafter_is_inkling, ON, settings)[0] == "mnnvl"
+    with pytest.raises(JobFailed, match="Inkling2DSparkModel runs only on the backend mnnvl"):
+        run(host, drafter_is_inkling, ON | {"FIAR_BACKEND": "host"}, settings)

@@ -43,7 +43,8 @@ def build_report(server: Server, release: Release, plan: Plan) -> dict[str, Any]
     if deployment.limits.largest_bytes is None:
         notes.append(
             f"vLLM has no fused all-reduce at TP {server.tp} on this GPU, so no size limit of its "
-            f"own. The plan covers inputs up to {format_bytes(deployment.cutoff_bytes())}."
+            f"own. The plan covers inputs up to {format_bytes(deployment.cutoff_bytes())}. "
+            "With VLLM_ALLREDUCE_USE_FLASHINFER off, the plugin allocates nothing."
         )
     return {
         "model": server.target.model,

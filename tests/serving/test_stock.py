@@ -56,12 +56,18 @@ CASES = {
     "raised limit, eager on": slow(Case(7168, None, None, ("crash", ""), limit_mib=16)),
     "no drafter": slow(Case(7168, None, None, ("", ""))),
     "wider EAGLE-3, eager on": slow(Case(4096, 7168, "eagle3", ("crash", "unfused"))),
-    "wider standalone": slow(Case(4096, 7168, "draft_model", ("", "unfused"))),
+    "wider standalone": slow(Case(4096, 7168, "draft_model", ("crash", "unfused"))),
     "narrower standalone": slow(Case(7168, 1024, "draft_model", ("", ""))),
     "Markov head, compiled": slow(Case(7168, 7168, "dspark", ("crash", ""))),
     "first width caps": slow(
         Case(
-            7168, 4096, "dflash", ("bypass fault", "bypass"), tp=4, compiled=False, max_tokens=8192
+            7168,
+            4096,
+            "dflash",
+            ("bypass crash fault", "bypass unfused"),
+            tp=4,
+            compiled=False,
+            max_tokens=8192,
         )
     ),
     "GB300": slow(Case(4096, 7168, "eagle3", ("crash", "unfused"), gpu="gb300")),

@@ -44,7 +44,7 @@ def load_config(model: str, revision: str | None = None) -> ModelConfig:
     except OSError as error:
         raise UsageError(f"cannot read {file}: {error.strerror}") from None
     if len(data) > MAX_CONFIG_BYTES:
-        raise UsageError(f"{file} is over {format_bytes(MAX_CONFIG_BYTES)}, the limit for a config")
+        raise _too_large(file)
     # Only numbers and ASCII names are read, so a stray byte in some other string does no harm.
     text = data.decode(json.detect_encoding(data), errors="replace")
     return ModelConfig(model, file, parse_object(text, file))
@@ -85,13 +85,35 @@ def parse_object(text: str, name: str) -> dict[str, Any]:
     return document
 
 
+def _too_large(file: str) -> UsageError:
+    return UsageError(f"{file} is over {format_bytes(MAX_CONFIG_BYTES)}, the limit for a config")
+
+
+def _hub_answers(model: str, name: str, revision: str | None) -> bool:
+    """Asks once. With no network, a download would retry for half a minute before it gave up."""
+    from huggingface_hub import errors, get_hf_file_metadata, hf_hub_url
+
+    try:
+        size_bytes = get_hf_file_metadata(hf_hub_url(model, name, revision=revision)).size
+    except Exception as error:  # the download sorts out the Hub's own refusals
+        return isinstance(error, errors.HfHubHTTPError)
+    if size_bytes and size_bytes > MAX_CONFIG_BYTES:
+        raise _too_large(f"{model}/{name}")
+    return True
+
+
 def _download(model: str, revision: str | None) -> str:
     from huggingface_hub import errors, hf_hub_download
 
     for name in _FILE_NAMES:
         try:
-            return hf_hub_download(model, name, revision=revision)
+            offline = not _hub_answers(model, name, revision)
+            return hf_hub_download(model, name, revision=revision, local_files_only=offline)
+        except UsageError:
+            raise
         except errors.LocalEntryNotFoundError:
+            if name != _FILE_NAMES[-1]:  # the cache may have the other one
+                continue
             reason = "the Hugging Face Hub is out of reach or refused, and its cache has no copy"
         except errors.EntryNotFoundError:
             continue

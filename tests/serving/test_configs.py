@@ -156,9 +156,9 @@ class Hub(BaseHTTPRequestHandler):
 
 
 def test_a_hub_name_fetches_the_config_alone(tmp_path):
-    def plan(name, **env):
+    def plan(name):
         endpoint = f"http://127.0.0.1:{server.server_port}"
-        env = {"HF_ENDPOINT": endpoint, "HF_HOME": str(tmp_path), "HF_HUB_OFFLINE": "0"} | env
+        env = {"HF_ENDPOINT": endpoint, "HF_HOME": str(tmp_path), "HF_HUB_OFFLINE": "0"}
         env |= {"HF_HUB_CACHE": str(tmp_path), "HF_HUB_DISABLE_TELEMETRY": "1"}
         command = [sys.executable, "-m", "fiar", "plan", name, "--tp", "2", "--json"]
         return subprocess.run(
@@ -175,5 +175,7 @@ def test_a_hub_name_fetches_the_config_alone(tmp_path):
     assert files == {"config.json", "params.json"}
     assert missing.returncode == 2
     assert "acme/typo is no file or folder, and the Hugging Face Hub has no such" in missing.stderr
-    offline = plan("acme/other", HF_HUB_OFFLINE="1")
+    cached, offline = plan("acme/small"), plan("acme/other")  # the server is gone
+    assert cached.stdout == found.stdout
+    assert "Retrying" not in offline.stderr
     assert (offline.returncode, "its cache has no copy" in offline.stderr) == (2, True)

@@ -1,6 +1,7 @@
 """Runs a command's job on every rank: those of a launcher, or local ones started for it."""
 
 import ctypes
+import io
 import os
 import pickle
 import signal
@@ -149,3 +150,12 @@ def _stdout_to_stderr() -> Iterator[None]:
         ctypes.CDLL(None).fflush(None)
         os.dup2(saved, 1)
         os.close(saved)
+        _retry_short_writes()
+
+
+def _retry_short_writes() -> None:
+    """Open MPI gives ranks a terminal, where a signal can cut a write short. With PYTHONUNBUFFERED,
+    which containers often set, Python would drop the rest of the report."""
+    if sys.stdout is sys.__stdout__ and isinstance(sys.stdout.buffer, io.FileIO):
+        encoding, errors = sys.stdout.encoding, sys.stdout.errors
+        sys.stdout = open(1, "w", 1, encoding, errors, closefd=False)  # noqa: SIM115

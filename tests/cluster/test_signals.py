@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import sys
 
 import pytest
 
@@ -76,3 +77,21 @@ def test_check_names_a_local_rank_that_is_killed():
     assert json.loads(out)["ok"] is False
     assert "Error: rank 1 died" in err
     assert not any(map(jobs.is_running, ranks))
+
+
+LONG_REPORT = """
+import signal
+from fiar.cli.ranks import run_on_ranks
+
+run_on_ranks(lambda group, device: None, None, "cpu", 60)
+signal.signal(signal.SIGALRM, lambda *_: None)
+signal.setitimer(signal.ITIMER_REAL, 0.001, 0.001)
+print("x" * 3_000_000)
+signal.setitimer(signal.ITIMER_REAL, 0)
+"""
+
+
+@extended
+def test_a_signal_does_not_cut_an_unbuffered_report_short(tmp_path):
+    out, _ = jobs.run(*on_this_host("openmpi", 1, [sys.executable, "-uc", LONG_REPORT], tmp_path))
+    assert out.count("x") == 3_000_000

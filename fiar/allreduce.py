@@ -117,7 +117,7 @@ class AllReduce:
         operands, call = self._look_up(x)
         if out is None:
             out = operands.new_output()
-        self._run(call, x, out, None, operands.check_plain(x, out))
+        self._run(operands, call, x, out, None)
         return out
 
     def all_reduce_rmsnorm(
@@ -146,9 +146,8 @@ class AllReduce:
             out = operands.new_output(None if fp8_scale is None else FP8)
         if residual_out is None:
             residual_out = operands.new_output()
-        dense = operands.check_fused(x, weight, residual, out, residual_out, fp8_scale)
         norm = Norm(weight, residual, residual_out, eps, weight_bias, fp8_scale)
-        self._run(call, x, out, norm, dense)
+        self._run(operands, call, x, out, norm)
         return out, residual_out
 
     def route(self, tokens: int, hidden: int, dtype: torch.dtype | str) -> Route:
@@ -217,14 +216,19 @@ class AllReduce:
         self._shapes[x.shape, x.dtype] = operands, call
         return operands, call
 
-    def _run(self, call: Call, x: Tensor, out: Tensor, norm: Norm | None, dense: bool) -> None:
+    def _run(
+        self, operands: Operands, call: Call, x: Tensor, out: Tensor, norm: Norm | None
+    ) -> None:
         with self._lock:
             if self._closed:  # by another thread, since the look-up
                 self._require_usable()
             try:
-                if self._settings.check_shapes:
-                    self._compare_shapes(call)
-                call.run(x, out, norm, dense)
+                compares = self._settings.check_shapes
+                if compares or not call.try_shortcut(x, out, norm):
+                    dense = operands.check(x, out, norm)
+                    if compares:
+                        self._compare_shapes(call)
+                    call.run(x, out, norm, dense)
             except PeerError as failure:
                 self._fail(failure)
                 raise

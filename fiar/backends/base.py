@@ -24,25 +24,12 @@ class Norm(NamedTuple):
     fp8_scale: torch.Tensor | None = None
 
 
-# (x, out, norm). The tensors are contiguous and aligned, with rows as wide as the layout pads them.
-Kernel = Callable[[torch.Tensor, torch.Tensor, Norm | None], None]
+# What fiar's own kernels take in place of a Norm's fields, for a plain all-reduce.
+NO_NORM = (None, None, None, 0.0, 0.0, None)
 
-
-def addresses(x: torch.Tensor, out: torch.Tensor, norm: Norm | None) -> tuple[float, ...]:
-    """The operands as fiar's own kernels take them. What is absent has the address 0."""
-    if norm is None:
-        return x.data_ptr(), out.data_ptr(), 0, 0, 0, 0.0, 0.0, False
-    weight, residual, residual_out, eps, weight_bias, _ = norm
-    return (
-        x.data_ptr(),
-        out.data_ptr(),
-        weight.data_ptr(),
-        0 if residual is None else residual.data_ptr(),
-        residual_out.data_ptr(),
-        eps,
-        weight_bias,
-        weight.dtype is torch.float32,
-    )
+# (x, out, norm), all contiguous and aligned, with rows as wide as the layout pads them. It returns
+# True. A backend that `checks_operands` may be given any tensors, and returns False for others.
+Kernel = Callable[[torch.Tensor, torch.Tensor, Norm | None], bool]
 
 
 @dataclass(frozen=True)
@@ -78,6 +65,7 @@ class Backend(ABC):
     exact: ClassVar[bool] = False  # follows the numerical recipe bit for bit
     takes_fp32_weights: ClassVar[bool] = False
     writes_fp8: ClassVar[bool] = False
+    checks_operands: ClassVar[bool] = False
 
     def __init__(self, site: Site) -> None:
         self.site = site

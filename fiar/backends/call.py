@@ -6,6 +6,7 @@ from fiar.backends.base import Backend, Norm
 from fiar.backends.collective import Collective
 from fiar.backends.norm import add_and_normalise, quantise
 from fiar.capacity import Route
+from fiar.errors import FiarError, UsageError
 
 
 class Call:
@@ -42,11 +43,24 @@ class Call:
                 self._writes_fp8 = backend.writes_fp8
         is_direct = len(self._launches) == 1 and self._padded_hidden == hidden
         self._direct = self._launches[0][1] if is_direct else None
+        can_try = backend and backend.checks_operands and self._fused_weight_dtypes
+        self._shortcut = self._direct if can_try else None
+
+    def try_shortcut(self, x: torch.Tensor, out: torch.Tensor, norm: Norm | None) -> bool:
+        """Makes the call on operands that nobody has checked yet, if the kernel finds them fit."""
+        if self._shortcut is None or x.requires_grad:
+            return False
+        try:
+            return self._shortcut(x, out, norm)
+        except FiarError:
+            raise
+        except (RuntimeError, BufferError, TypeError):  # a tensor that DLPack cannot describe
+            return False
 
     def run(self, x: torch.Tensor, out: torch.Tensor, norm: Norm | None, dense: bool) -> None:
         """`dense` says that a kernel can take all the tensors as they are."""
         if self._direct and dense and (norm is None or self._fuses(norm)):
-            self._direct(x, out, norm)
+            _require_taken(self._direct(x, out, norm))
             return
         if self.kind == "collective":
             self._collective.require_capturable()
@@ -93,7 +107,7 @@ class Call:
                 residual=None if norm.residual is None else chunk(norm.residual),
                 residual_out=chunk(norm.residual_out),
             )
-            kernel(chunk(x), chunk(out), part)
+            _require_taken(kernel(chunk(x), chunk(out), part))
 
     def _launch_on_copies(self, x: torch.Tensor, out: torch.Tensor, norm: Norm | None) -> None:
         rows = self._padded_copy(x)
@@ -116,3 +130,8 @@ class Call:
         copy[..., : self.hidden] = tensor
         copy[..., self.hidden :] = 0
         return copy
+
+
+def _require_taken(taken: bool) -> None:
+    if not taken:
+        raise UsageError("x or another operand has no memory of its own, as with a fake tensor")

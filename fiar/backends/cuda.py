@@ -18,6 +18,7 @@ class CudaBackend(Backend):
     exact = True
     takes_fp32_weights = True
     writes_fp8 = True
+    checks_operands = True
 
     def __init__(self, site: Site) -> None:
         super().__init__(site)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from fiar.backends.base import Kernel, Norm, addresses
+from fiar.backends.base import NO_NORM, Kernel, Norm
 from fiar.backends.streams import StreamOrder, is_capturing
 from fiar.capacity import CudaLayout, Strategy, dtype_name
 from fiar.capacity.layouts import VECTOR_BYTES
@@ -15,7 +15,8 @@ from fiar.errors import PeerError, name_ranks
 _WARP = 32
 _MAX_WARPS = {"oneshot": 16, "twoshot": 32}  # the kernels' launch bounds
 _MAX_CLUSTER_BLOCKS = 8
-_MIN_WARPS = 4
+# Measured on Hopper. One-shot moves a vector a rank through each thread, so it wants more SMs.
+_BEST_WARPS = {"oneshot": 4, "twoshot": 8}
 
 
 class Geometry(NamedTuple):
@@ -63,7 +64,6 @@ class CudaLauncher:
         self._gpu_share = gpu_share
         self._layout = CudaLayout(len(mapping.peers))
         properties = torch.cuda.get_device_properties(device)
-        self._sms = properties.multi_processor_count // gpu_share
         self._max_cluster_blocks = _MAX_CLUSTER_BLOCKS if properties.major >= 9 else 1
         self._pdl = pdl and properties.major >= 9
         self._status_memory = torch.zeros(
@@ -108,13 +108,10 @@ class CudaLauncher:
             *(geometry or self._geometry(strategy, rows, row_vectors, dtype)),
         )
 
-        def kernel(x: torch.Tensor, out: torch.Tensor, norm: Norm | None) -> None:
+        def kernel(x: torch.Tensor, out: torch.Tensor, norm: Norm | None) -> bool:
             if status[0]:
                 self.check()
-            scale = None if norm is None else norm.fp8_scale
-            launch(
-                enter_stream(), 0 if scale is None else scale.data_ptr(), *addresses(x, out, norm)
-            )
+            return launch(enter_stream(), x, out, *(norm or NO_NORM))
 
         return kernel
 
@@ -130,24 +127,23 @@ class CudaLauncher:
             absent,
         )
 
-    def resident_clusters(
-        self, strategy: Strategy, dtype: torch.dtype, many_rows: bool, blocks: int, threads: int
-    ) -> int:
-        shape = (strategy == "twoshot", many_rows, blocks, threads)
-        count = self._module.resident_clusters(self._device.index, dtype_name(dtype), *shape)
-        return max(count // self._gpu_share, 1)
-
     def _geometry(
         self, strategy: Strategy, rows: int, row_vectors: int, dtype: torch.dtype
     ) -> Geometry:
-        """Spreads a row over more blocks while SMs would otherwise be idle."""
+        """Small blocks if every row can have its own cluster, else large ones that take turns."""
         warps = -(-row_vectors // _WARP)
-        fewest = -(-warps // _MAX_WARPS[strategy])
-        most = min(self._max_cluster_blocks, self._sms // rows, warps // _MIN_WARPS)
-        block_warps = -(-warps // max(fewest, most))
-        blocks, threads = -(-warps // block_warps), block_warps * _WARP
-        if rows <= self.resident_clusters(strategy, dtype, False, blocks, threads):
-            return Geometry(blocks, rows, threads)
-        resident = self.resident_clusters(strategy, dtype, True, blocks, threads)
-        turns = max(-(-rows // resident), 2)
-        return Geometry(blocks, -(-rows // turns), threads)
+
+        def resident(block_warps: int, many_rows: bool) -> Geometry:
+            blocks = min(-(-warps // block_warps), self._max_cluster_blocks)
+            threads = -(-warps // blocks) * _WARP
+            kernel = (dtype_name(dtype), strategy == "twoshot", many_rows)
+            count = self._module.resident_clusters(self._device.index, *kernel, blocks, threads)
+            return Geometry(blocks, max(count // self._gpu_share, 1), threads)
+
+        for block_warps in _BEST_WARPS[strategy], _MAX_WARPS[strategy]:
+            geometry = resident(block_warps, many_rows=False)
+            if rows <= geometry.clusters:
+                return geometry._replace(clusters=rows)
+        geometry = resident(_MAX_WARPS[strategy], many_rows=True)
+        turns = max(-(-rows // geometry.clusters), 2)
+        return geometry._replace(clusters=-(-rows // turns))

@@ -2,6 +2,7 @@
 
 import importlib
 from abc import abstractmethod
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
@@ -15,6 +16,8 @@ from fiar.cluster.council import Council
 from fiar.cluster.deadline import call_with_deadline
 from fiar.cluster.watchdog import Watchdog
 from fiar.errors import PeerError, SetupError
+
+Launch = Callable[[torch.Tensor, torch.Tensor, Norm | None], None]
 
 
 def import_flashinfer(module: str) -> ModuleType:
@@ -62,7 +65,7 @@ class FlashInferBackend(Backend):
         """Fills `workspaces` and `capacities`, and sets `allocation_bytes`."""
 
     @abstractmethod
-    def _bind(self, workspace: Any, strategy: Strategy) -> Kernel:
+    def _bind(self, workspace: Any, strategy: Strategy) -> Launch:
         """The launch, for 2-D tensors and a Norm that has a residual."""
 
     def open(self) -> None:
@@ -86,7 +89,7 @@ class FlashInferBackend(Backend):
     def bind(self, strategy: Strategy, tokens: int, hidden: int, dtype: torch.dtype) -> Kernel:
         launch = self._bind(self.workspace(dtype), strategy)
 
-        def kernel(x: torch.Tensor, out: torch.Tensor, norm: Norm | None) -> None:
+        def kernel(x: torch.Tensor, out: torch.Tensor, norm: Norm | None) -> bool:
             if norm and norm.residual is None:
                 norm = norm._replace(residual=torch.zeros_like(x))
             if x.ndim != 2:
@@ -98,6 +101,7 @@ class FlashInferBackend(Backend):
                     )
             self.before_launch()
             launch(x, out, norm)
+            return True
 
         return kernel
 

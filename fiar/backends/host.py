@@ -13,7 +13,7 @@ from typing import NoReturn
 
 import torch
 
-from fiar.backends.base import Backend, Kernel, Norm, Site, addresses
+from fiar.backends.base import NO_NORM, Backend, Kernel, Norm, Site
 from fiar.capacity import HostLayout, Strategy, dtype_name
 from fiar.cluster.council import describe_by_rank
 from fiar.cluster.topology import why_no_shared_memory
@@ -33,6 +33,7 @@ class HostBackend(Backend):
     name = "host"
     exact = True
     takes_fp32_weights = True
+    checks_operands = True
 
     def __init__(self, site: Site) -> None:
         super().__init__(site)
@@ -87,9 +88,11 @@ class HostBackend(Backend):
         twoshot = strategy == "twoshot"
         run = self._module.bind(self._group, tokens, hidden, _DTYPES.index(dtype), twoshot)
 
-        def kernel(x: torch.Tensor, out: torch.Tensor, norm: Norm | None) -> None:
-            if outcome := run(*addresses(x, out, norm)):
+        def kernel(x: torch.Tensor, out: torch.Tensor, norm: Norm | None) -> bool:
+            outcome = run(x, out, *(norm or NO_NORM))
+            if outcome > 0:
                 self._raise(outcome)
+            return outcome == 0
 
         return kernel
 

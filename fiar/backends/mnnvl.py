@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from fiar.backends.base import Kernel, Norm, Site
-from fiar.backends.flashinfer import CouncilComm, FlashInferBackend, import_flashinfer
+from fiar.backends.base import Norm, Site
+from fiar.backends.flashinfer import CouncilComm, FlashInferBackend, Launch, import_flashinfer
 from fiar.capacity import MnnvlLayout, Strategy
 from fiar.capacity.layouts import VECTOR_BYTES
 from fiar.cluster.topology import why_no_multicast
@@ -63,7 +63,7 @@ class MnnvlBackend(FlashInferBackend):
         vectors, rest = divmod(hidden * dtype.itemsize, VECTOR_BYTES)
         return rest == 0 and vectors // math.gcd(vectors, 8) <= 1024 and vectors <= 4096
 
-    def _bind(self, workspace: Any, strategy: Strategy) -> Kernel:
+    def _bind(self, workspace: Any, strategy: Strategy) -> Launch:
         reduce = self._api.trtllm_mnnvl_allreduce
         reduce_and_normalise = self._api.trtllm_mnnvl_fused_allreduce_add_rmsnorm
         forced = self._api.MNNVLAllreduceFusionStrategy[strategy.upper()]

@@ -1,6 +1,6 @@
 """Checks a call's tensors before anything is sent, and says whether kernels can take them as is.
 
-This is on the path of every eager call, so the usual case asks each tensor as little as it can.
+This is on the path of every eager FlashInfer call, so it asks each tensor as little as it can.
 """
 
 import math
@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
+from fiar.backends.base import Norm
 from fiar.backends.norm import FP8
 from fiar.capacity.layouts import VECTOR_BYTES
 from fiar.errors import UsageError
@@ -35,24 +36,33 @@ class Operands:
     def new_output(self, dtype: torch.dtype | None = None) -> Tensor:
         return torch.empty(self.shape, dtype=dtype or self.dtype, device=self.device)
 
-    def check_plain(self, x: Tensor, out: Tensor) -> bool:
-        source, target = self._input_address(x), self._address("out", out, self.dtype, True)
-        return (source | target) % VECTOR_BYTES == 0 and not 0 < abs(source - target) < self._bytes
-
-    def check_fused(
-        self,
-        x: Tensor,
-        weight: Tensor,
-        residual: Tensor | None,
-        out: Tensor,
-        residual_out: Tensor,
-        fp8_scale: Tensor | None,
-    ) -> bool:
+    def check(self, x: Tensor, out: Tensor, norm: Norm | None) -> bool:
+        """Raises UsageError, or says whether a kernel can take the tensors as they are."""
         dtype, size = self.dtype, self._bytes
         source = self._input_address(x)
+        if norm is None:
+            target = self._address("out", out, dtype, True)
+            return (source | target) % VECTOR_BYTES == 0 and not 0 < abs(source - target) < size
+        weight, residual, residual_out, _, _, fp8_scale = norm
         addend = source if residual is None else self._address("residual", residual, dtype, False)
         normed = self._address("out", out, dtype if fp8_scale is None else FP8, True)
         added = self._address("residual_out", residual_out, dtype, True)
+        is_aligned = (
+            source | addend | normed | added | self._weight_address(weight)
+        ) % VECTOR_BYTES == 0
+        if fp8_scale is not None:
+            self._check_scale(fp8_scale)
+        is_usual = is_aligned and fp8_scale is None
+        if abs(normed - added) < size if is_usual else _overlap(out, residual_out):
+            raise UsageError("out and residual_out overlap")
+        # An output may be an input exactly. Any other overlap has to go through copies.
+        if not is_aligned or 0 < abs(added - source) < size or 0 < abs(added - addend) < size:
+            return False
+        if fp8_scale is not None:
+            return not any(each is not None and _overlap(out, each) for each in (x, residual))
+        return not (0 < abs(normed - source) < size or 0 < abs(normed - addend) < size)
+
+    def _weight_address(self, weight: Tensor) -> int:
         if not (
             isinstance(weight, Tensor)
             and weight.shape == self._row_shape
@@ -60,46 +70,16 @@ class Operands:
             and weight.device == self.device
         ):
             self._refuse("weight", weight, self._row_shape, DTYPES)
-        gains = (
+        return (
             weight.data_ptr() if weight.is_contiguous() else _check_gapped("weight", weight, False)
         )
-        if (source | addend | normed | added | gains) % VECTOR_BYTES or fp8_scale is not None:
-            return self._check_unusual(x, residual, out, residual_out, fp8_scale) and not (
-                (source | addend | normed | added | gains) % VECTOR_BYTES
-            )
-        if abs(normed - added) < size:
-            raise UsageError("out and residual_out overlap")
-        # An output may be an input exactly. Any other overlap has to go through copies.
-        return not (
-            0 < abs(normed - source) < size
-            or 0 < abs(normed - addend) < size
-            or 0 < abs(added - source) < size
-            or 0 < abs(added - addend) < size
-        )
 
-    def _check_unusual(
-        self,
-        x: Tensor,
-        residual: Tensor | None,
-        out: Tensor,
-        residual_out: Tensor,
-        fp8_scale: Tensor | None,
-    ) -> bool:
-        """For strided tensors and FP8 output. Says whether the outputs are clear of the inputs."""
-        if fp8_scale is not None and not (
-            isinstance(fp8_scale, Tensor)
-            and (fp8_scale.numel(), fp8_scale.dtype) == (1, torch.float32)
-            and fp8_scale.device == self.device
+    def _check_scale(self, scale: Tensor) -> None:
+        if not (
+            isinstance(scale, Tensor)
+            and (scale.numel(), scale.dtype, scale.device) == (1, torch.float32, self.device)
         ):
             raise UsageError(f"fp8_scale must be a tensor of one float32 on {self.device}")
-        if _overlap(out, residual_out):
-            raise UsageError("out and residual_out overlap")
-        return not any(
-            _overlap(out, each)
-            or (_overlap(residual_out, each) and residual_out.data_ptr() != each.data_ptr())
-            for each in (x, residual)
-            if each is not None
-        )
 
     def _input_address(self, x: Tensor) -> int:
         if x.device != self.device:

@@ -4,8 +4,8 @@ from typing import Any
 
 import torch
 
-from fiar.backends.base import Kernel, Norm, Site
-from fiar.backends.flashinfer import CouncilComm, FlashInferBackend, import_flashinfer
+from fiar.backends.base import Norm, Site
+from fiar.backends.flashinfer import CouncilComm, FlashInferBackend, Launch, import_flashinfer
 from fiar.capacity import Strategy, TrtllmLayout
 from fiar.capacity.layouts import VECTOR_BYTES
 from fiar.cluster.topology import why_no_peer_mapping, why_not_one_host
@@ -55,7 +55,7 @@ class TrtllmBackend(FlashInferBackend):
         # Its mean is over the padded row.
         return self.capacity(dtype).layout.row_bytes(hidden, dtype) == hidden * dtype.itemsize
 
-    def _bind(self, workspace: Any, strategy: Strategy) -> Kernel:
+    def _bind(self, workspace: Any, strategy: Strategy) -> Launch:
         settings, patterns = self.site.settings, self._api.AllReduceFusionPattern
         options = {
             "workspace": workspace,

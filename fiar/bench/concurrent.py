@@ -29,7 +29,7 @@ MAX_RANKS = 16
 _CALLS = 100
 _TRTLLM_THREADS_PER_SM = 512  # at up to 128 registers a thread
 
-Launch = Callable[[Tensor, Tensor, Norm], None]
+Launch = Callable[[Tensor, Tensor, Norm], object]
 
 
 def give_each_stream_a_queue() -> None:

@@ -27,7 +27,7 @@ class SoloWorkspaces:
     """`launches` may each run once after every `refill()`."""
 
     name: str
-    launches: list[Callable[[Tensor, Tensor, Norm], None]]
+    launches: list[Callable[[Tensor, Tensor, Norm], object]]
 
     def refill(self) -> None:
         raise NotImplementedError

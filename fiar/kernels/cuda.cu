@@ -1,8 +1,10 @@
-// The GPU kernel's entry points. Addresses are passed as integers, which keeps a call cheap.
+// The GPU kernel's entry points.
 #include <tvm/ffi/container/array.h>
+#include <tvm/ffi/dtype.h>
 #include <tvm/ffi/function.h>
 
 #include "cuda_kernel.cuh"
+#include "operands.h"
 
 namespace fiar {
 namespace {
@@ -83,6 +85,7 @@ int64_t resident_clusters(int device, ffi::String dtype, bool twoshot, bool many
 }
 
 // Fixes all that depends on the workspace and the shape, and returns the function that launches.
+// That returns false, having done nothing, if it cannot take its tensors as they are.
 ffi::Function bind(int device, int rank, ffi::Array<int64_t> peers, int64_t multicast,
                    int64_t buffer_bytes, int64_t status, double timeout_s, bool pdl,
                    bool release_early, ffi::String dtype, bool twoshot, uint32_t vectors,
@@ -100,26 +103,34 @@ ffi::Function bind(int device, int rank, ffi::Array<int64_t> peers, int64_t mult
   const Kernel kernel = kernel_for(dtype, twoshot, uint64_t{clusters} * row_vectors < vectors);
   const Geometry geometry{cluster_blocks, clusters, threads, pdl};
 
-  return ffi::Function::FromTyped([=](int64_t stream, int64_t fp8_scale, int64_t x, int64_t out,
-                                      int64_t weight, int64_t residual, int64_t residual_out,
-                                      float eps, float weight_bias, bool weight_is_fp32) {
-    const Call call{reinterpret_cast<const uint4*>(x),
-                    reinterpret_cast<const uint4*>(residual),
-                    reinterpret_cast<const uint4*>(weight),
-                    reinterpret_cast<void*>(out),
-                    reinterpret_cast<uint4*>(residual_out),
-                    reinterpret_cast<const float*>(fp8_scale),
+  const DLDataType type = ffi::StringToDLDataType(dtype);
+  const int64_t per_vector = 128 / type.bits;
+  const OperandRules rules{{kDLCUDA, device}, type, vectors * per_vector, row_vectors * per_vector, 16};
+
+  using Value = ffi::AnyView;
+  return ffi::Function::FromTyped([=](int64_t stream, Value x, Value out, Value weight,
+                                      Value residual, Value residual_out, float eps,
+                                      float weight_bias, Value fp8_scale) {
+    const auto at = rules.read(x, out, weight, residual, residual_out, fp8_scale);
+    if (!at) return false;
+    const Call call{static_cast<const uint4*>(at->x),
+                    static_cast<const uint4*>(at->residual),
+                    static_cast<const uint4*>(at->weight),
+                    at->out,
+                    static_cast<uint4*>(at->residual_out),
+                    static_cast<const float*>(at->fp8_scale),
                     vectors,
                     row_vectors,
-                    static_cast<float>(hidden),
+                    1.0f / hidden,
                     eps,
                     weight_bias,
-                    weight_is_fp32,
+                    at->weight_is_fp32,
                     release_early};
     const OnDevice on_device(device);
     cudaLaunchAttribute attributes[2];
     const auto config = geometry.config(attributes, reinterpret_cast<cudaStream_t>(stream));
     check(cudaLaunchKernelEx(&config, kernel, call, space));
+    return true;
   });
 }
 

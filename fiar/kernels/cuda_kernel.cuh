@@ -17,18 +17,18 @@ struct Call {
   const float* fp8_scale;  // null unless `out` is e4m3
   uint32_t vectors;        // in x
   uint32_t row_vectors;
-  float hidden;  // without the row's padding
+  float inverse_hidden;  // without the row's padding
   float eps;
   float weight_bias;
   bool weight_is_fp32;
   bool release_early;
 };
 
-// Sums kWorld vectors in rank order, in fp32, and clears their slots. Rank r's is at
-// slots[r * stride], except that `own` stands for the rank `unsent`. NaN if the call has failed.
-template <typename T>
-__device__ __forceinline__ uint4 sum_slots(const Workspace& space, Progress& progress, uint4* slots,
-                                           uint32_t stride, int unsent, uint4 own) {
+// Sums one vector a rank, in rank order, in fp32. `address(rank)` says where each arrives; that of
+// `local_rank` is read as it is, unsent. NaN if the call has failed.
+template <typename T, typename Address>
+__device__ __forceinline__ uint4 sum_ranks(const Workspace& space, Progress& progress,
+                                           int local_rank, Address address) {
   constexpr int kBatch = kWorld < 8 ? kWorld : 8;  // polled together
   Floats<T> total;
 #pragma unroll
@@ -36,55 +36,63 @@ __device__ __forceinline__ uint4 sum_slots(const Workspace& space, Progress& pro
 #pragma unroll 1
   for (int first = 0; first < kWorld; first += kBatch) {
     const auto exists = [&](int i) { return kWorld % kBatch == 0 || first + i < kWorld; };
-    const auto sent = [&](int i) { return exists(i) && first + i != unsent; };
-    uint4 values[kBatch];
-#pragma unroll
-    for (uint4& value : values) value = own;
-    wait_for(space, progress, [&] {
+    uint4 values[kBatch] = {};
+    const auto is_missing = [&](int i) { return !arrived(values[i]) & (first + i != local_rank); };
+    const auto all_arrived = [&] {
+      bool any_missing = false;
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) {
-        if (sent(i)) values[i] = poll(slots + (first + i) * stride);
+        if (exists(i)) values[i] = poll(address(first + i));
       }
-      int missing = -1;
 #pragma unroll
-      for (int i = kBatch - 1; i >= 0; --i) {
-        if (!arrived(values[i])) missing = first + i;
-      }
-      return missing;
+      for (int i = 0; i < kBatch; ++i) any_missing |= is_missing(i);
+      return !any_missing;
+    };
+    wait_for(space, progress, all_arrived, [&] {
+      int rank = first;
+#pragma unroll
+      for (int i = kBatch - 1; i >= 0; --i) rank = is_missing(i) ? first + i : rank;
+      return rank;
     });
-    if (progress.failed) return sentinels();
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
-      if (sent(i)) slots[(first + i) * stride] = sentinels();
       if (exists(i)) add_to(total, values[i]);
     }
   }
-  return narrow(total);
+  return progress.failed ? sentinels() : narrow(total);
 }
 
-// The two strategies. Each sends vector `index` of the input, and later receives its sum.
+// The two strategies. Each sends vector `index` of the input, receives its sum, and then clears
+// what it read. Clearing is a step of its own so that it can wait until nothing queues behind it.
 template <typename T>
 struct OneShot {
   using Element = T;
   static constexpr int kMaxThreads = 512;
+  static constexpr bool kRelays = false;
 
   const Workspace& space;
   const Call& call;
   Progress& progress;
 
-  __device__ uint32_t start() const { return progress.epoch % 2 * space.buffer_vectors; }
-
-  __device__ void send(uint32_t index, uint4 v) const {
-    push_to_all(space, start() + space.rank * call.vectors + index, v, space.rank);
+  __device__ uint32_t slot(int rank, uint32_t index) const {
+    return progress.epoch % 2 * space.buffer_vectors + index + rank * call.vectors;
   }
 
-  __device__ void relay() const {}
+  __device__ void send(uint32_t index, uint4 v) const {
+    push_to_all(space, slot(space.rank, index), v);
+  }
 
-  __device__ uint4 prefetch(uint32_t index) const { return without_sentinel(call.x[index]); }
+  __device__ uint4 prefetch(uint32_t) const { return {}; }
 
-  __device__ uint4 receive(uint32_t index, uint4 own) const {
-    const int unsent = space.multicast ? -1 : space.rank;  // wait for the echo
-    return sum_slots<T>(space, progress, space.local + start() + index, call.vectors, unsent, own);
+  __device__ uint4 receive(uint32_t index, uint4) const {
+    const int unawaited = -1;  // its own slot too, which is how the echo is waited for
+    return sum_ranks<T>(space, progress, unawaited,
+                        [&](int rank) { return space.local + slot(rank, index); });
+  }
+
+  __device__ void clear(uint32_t index) const {
+#pragma unroll 8
+    for (int rank = 0; rank < kWorld; ++rank) space.local[slot(rank, index)] = sentinels();
   }
 };
 
@@ -93,13 +101,16 @@ template <typename T>
 struct TwoShot {
   using Element = T;
   static constexpr int kMaxThreads = 1024;
+  static constexpr bool kRelays = true;
 
   const Workspace& space;
   const Call& call;
   Progress& progress;
 
   __device__ uint32_t start() const { return progress.epoch % 2 * space.buffer_vectors; }
-  __device__ uint32_t sums_start() const { return start() + space.buffer_vectors / 2; }
+  __device__ uint32_t sum_slot(uint32_t index) const {
+    return start() + space.buffer_vectors / 2 + index;
+  }
   static __device__ int owner(uint32_t index) { return index / kWarp % kWorld; }
 
   __device__ void send(uint32_t index, uint4 v) const {
@@ -115,25 +126,29 @@ struct TwoShot {
 #pragma unroll 1
     for (; index < call.vectors; index += blocks * blockDim.x * kWorld) {
       uint4* slots = space.local + (start() + index - space.rank * kWarp);
-      const uint4 own = without_sentinel(call.x[index]);
-      const uint4 sum = sum_slots<T>(space, progress, slots, kWarp, space.rank, own);
-      if (!progress.failed) push_to_all(space, sums_start() + index, without_sentinel(sum), -1);
+      const uint4 sum = sum_ranks<T>(space, progress, space.rank, [&](int rank) {
+        return rank == space.rank ? call.x + index : slots + rank * kWarp;
+      });
+      if (!progress.failed) push_to_all(space, sum_slot(index), without_sentinel(sum));
+#pragma unroll 8
+      for (int rank = 0; rank < kWorld; ++rank) {
+        if (rank != space.rank) slots[rank * kWarp] = sentinels();
+      }
     }
   }
 
-  __device__ uint4 prefetch(uint32_t index) const {
-    return poll(space.local + (sums_start() + index));
-  }
+  __device__ uint4 prefetch(uint32_t index) const { return poll(space.local + sum_slot(index)); }
 
   __device__ uint4 receive(uint32_t index, uint4 sum) const {
-    uint4* slot = space.local + (sums_start() + index);
     if (!arrived(sum)) {
-      wait_for(space, progress, [&] { return arrived(sum = poll(slot)) ? -1 : owner(index); });
+      wait_for(
+          space, progress, [&] { return arrived(sum = prefetch(index)); },
+          [&] { return owner(index); });
     }
-    if (progress.failed) return sentinels();
-    *slot = sentinels();
-    return sum;
+    return progress.failed ? sentinels() : sum;
   }
+
+  __device__ void clear(uint32_t index) const { space.local[sum_slot(index)] = sentinels(); }
 };
 
 // A thread's slice of the norm's weight, kept as loaded so that nothing stalls on it early.
@@ -162,28 +177,33 @@ struct Weight {
 };
 
 // Called by every thread of the cluster. Those that are not `active` hold zeros.
-template <typename T>
-__device__ __forceinline__ void add_and_normalise(const Call& call, RowSum& row_sum, uint32_t turn,
-                                                  bool active, uint32_t index, uint4 sum,
-                                                  uint4 residual, const Weight<T>& weight) {
-  if (call.residual) {
-    Floats<T> total = widen<T>(sum);
-    add_to(total, residual);
-    sum = narrow(total);
-  }
-  if (active) call.residual_out[index] = sum;
-  const float scale = call.fp8_scale ? *call.fp8_scale : 1.0f;
+template <typename Strategy, typename T>
+__device__ __forceinline__ void add_and_normalise(const Strategy& strategy, RowSum& row_sum,
+                                                  uint32_t turn, bool active, uint32_t index,
+                                                  uint4 sum, uint4 residual, const Weight<T>& weight) {
+  const Call& call = strategy.call;
   Floats<T> values = widen<T>(sum);
+  add_to(values, residual);
+  sum = narrow(values);
+  values = widen<T>(sum);
   float squares = 0;
 #pragma unroll
   for (float value : values.at) squares = fmaf(value, value, squares);
-  const float factor = rsqrtf(fmaf(row_sum.sum(squares, turn), __frcp_rn(call.hidden), call.eps));
-  if (!active) return;
-  const Floats<T> gains = weight.values(call);
-#pragma unroll
-  for (int i = 0; i < Floats<T>::kCount; ++i) {
-    values.at[i] = values.at[i] * factor * (gains.at[i] + call.weight_bias);
+  row_sum.post(squares, turn);
+
+  const float scale = call.fp8_scale ? *call.fp8_scale : 1.0f;
+  if (active) {
+    call.residual_out[index] = sum;
+    strategy.clear(index);
   }
+  Floats<T> gains = weight.values(call);
+#pragma unroll
+  for (float& gain : gains.at) gain += call.weight_bias;
+
+  const float factor = rsqrtf(fmaf(row_sum.collect(turn), call.inverse_hidden, call.eps));
+  if (!active) return;
+#pragma unroll
+  for (int i = 0; i < Floats<T>::kCount; ++i) values.at[i] = values.at[i] * factor * gains.at[i];
   if (call.fp8_scale) {
     store_fp8<T>(call.out, index, narrow(values), __frcp_rn(scale));
   } else {
@@ -201,14 +221,17 @@ __global__ void __launch_bounds__(Strategy::kMaxThreads, 1)
   const uint32_t step = gridDim.y * call.row_vectors;
   const uint32_t end = column < call.row_vectors ? call.vectors : 0;
 
-  row_sum.begin_set_up();
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");  // the epoch is the previous launch's output
 #endif
-  Control& control = *space.control;
-  Progress progress{load_word(&control.epochs[block]), load_word(&control.failed) != 0, -1};
-  const Strategy strategy{space, call, progress};
-
+  constexpr int kInFlight = kManyRows ? 4 : 1;
+  uint4 values[kInFlight];
+  const auto load_rows = [&](uint32_t index) {
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i) {
+      if (index + i * step < end) values[i] = call.x[index + i * step];
+    }
+  };
   uint4 residual{};
   Weight<typename Strategy::Element> weight;
   const auto load_first_operands = [&] {
@@ -216,22 +239,24 @@ __global__ void __launch_bounds__(Strategy::kMaxThreads, 1)
     if (first < end && call.weight) weight.load(call, column);
   };
 
-  constexpr int kInFlight = kManyRows ? 4 : 1;
+  Control& control = *space.control;
+  const uint32_t epoch = load_word(&control.epochs[block]), failed = load_word(&control.failed);
+  load_rows(first);
+  // As early as registers allow, and always before the wait for the sum.
+  constexpr bool kLoadsEarly = !kManyRows && !Strategy::kRelays;
+  if constexpr (kLoadsEarly) load_first_operands();
+  row_sum.begin_set_up();  // while those loads are in flight
+  Progress progress{epoch, failed != 0, -1};
+  const Strategy strategy{space, call, progress};
+
 #pragma unroll 1
-  for (uint32_t index = first; index < end; index += kInFlight * step) {
-    uint4 values[kInFlight];
+  for (uint32_t index = first; index < end && !progress.failed;) {
 #pragma unroll
-    for (int i = 0; i < kInFlight; ++i) {
-      if (index + i * step < end) values[i] = call.x[index + i * step];
-    }
-    if constexpr (!kManyRows) load_first_operands();
-#pragma unroll
-    for (int i = 0; i < kInFlight; ++i) {
-      if (index + i * step < end && !progress.failed) {
-        strategy.send(index + i * step, without_sentinel(values[i]));
-      }
+    for (int i = 0; i < kInFlight; ++i, index += step) {
+      if (index < end) strategy.send(index, without_sentinel(values[i]));
     }
     if constexpr (!kManyRows) break;
+    load_rows(index);
   }
   if (block == 0 && threadIdx.x == 0 && !progress.failed) {
     store_word(&control.entered, progress.epoch + 1);
@@ -242,9 +267,9 @@ __global__ void __launch_bounds__(Strategy::kMaxThreads, 1)
   __syncwarp();
   row_sum.finish_set_up();
 
-  strategy.relay();
+  if constexpr (Strategy::kRelays) strategy.relay();
 
-  if constexpr (kManyRows) load_first_operands();
+  if constexpr (!kLoadsEarly) load_first_operands();
   uint4 ahead = first < end ? strategy.prefetch(first) : uint4{};
 #pragma unroll 1
   for (uint32_t index = first, turn = 0; index - column < call.vectors; index += step, ++turn) {
@@ -256,9 +281,10 @@ __global__ void __launch_bounds__(Strategy::kMaxThreads, 1)
       if (call.residual) residual = call.residual[index + step];
     }
     if (call.weight) {
-      add_and_normalise(call, row_sum, turn, active, index, sum, row_residual, weight);
+      add_and_normalise(strategy, row_sum, turn, active, index, sum, row_residual, weight);
     } else if (active) {
       static_cast<uint4*>(call.out)[index] = sum;
+      strategy.clear(index);
     }
     if constexpr (!kManyRows) break;
   }

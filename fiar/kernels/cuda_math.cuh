@@ -95,7 +95,7 @@ __device__ __forceinline__ float warp_sum(float value) {
 // Blocks hand each other their sums by st.async. A releasing cluster barrier would also wait for
 // this block's pushes to cross the wire.
 struct RowSum {
-  static constexpr int kMaxWarps = 256;
+  static constexpr int kMaxWarps = 128;  // a row of 64 KiB
 
   // Two sets: a warp can be a row ahead of the slowest reader, but not two.
   float warp_sums[2][kMaxWarps];
@@ -120,59 +120,60 @@ struct RowSum {
 #endif
   }
 
-  // `turn` counts this block's calls.
-  __device__ __forceinline__ float sum(float value, uint32_t turn) {
-    const uint32_t lane = threadIdx.x % kWarp, block_warps = blockDim.x / kWarp;
-    const uint32_t row_warps = gridDim.x * block_warps;
-    float* sums = warp_sums[turn % 2];
-    float* own = &sums[blockIdx.x * block_warps + threadIdx.x / kWarp];
+  // `turn` counts this block's rows. Work between post() and collect() hides the hand-over.
+  __device__ __forceinline__ void post(float value, uint32_t turn) {
+    const uint32_t lane = threadIdx.x % kWarp;
+    float* own = &warp_sums[turn % 2][(blockIdx.x * blockDim.x + threadIdx.x) / kWarp];
     value = warp_sum(value);
     if (gridDim.x == 1) {
       if (lane == 0) *own = value;
-      __syncthreads();
-    } else {
-      share(own, value, turn, row_warps);
+      return;
     }
-    float total = 0;
-#pragma unroll 1
-    for (uint32_t warp = lane; warp < row_warps; warp += kWarp) total += sums[warp];
-    return warp_sum(total);
-  }
-
- private:
-  static __device__ __forceinline__ uint32_t address(const void* shared) {
-    return static_cast<uint32_t>(__cvta_generic_to_shared(shared));
-  }
-
-  // Needs no deadline: every warp of the cluster gets here, whether or not it has failed.
-  __device__ __forceinline__ void share(float* own, float value, uint32_t turn, uint32_t warps) {
 #if __CUDA_ARCH__ >= 900
-    const uint32_t barrier = address(&barriers[turn % 2]), block = threadIdx.x % kWarp;
-    if (block < gridDim.x) {
-      asm volatile(
-          "{ .reg .b32 slot, barrier;\n"
-          "mapa.shared::cluster.u32 slot, %0, %2;\n"
-          "mapa.shared::cluster.u32 barrier, %1, %2;\n"
-          "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b32 [slot], %3, [barrier]; }"
-          :
-          : "r"(address(own)), "r"(barrier), "r"(block), "r"(__float_as_uint(value))
-          : "memory");
-    }
-    if (threadIdx.x == 0) {
-      asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier),
-                   "r"(warps * 4)
-                   : "memory");
-    }
-    for (uint32_t done = 0; !done;) {
+    const uint32_t barrier = address(&barriers[turn % 2]);
+    asm volatile(
+        "{ .reg .b32 slot, barrier; .reg .pred sends, first;\n"
+        "setp.lt.u32 sends, %2, %4;\n"
+        "setp.eq.u32 first, %5, 0;\n"
+        "@sends mapa.shared::cluster.u32 slot, %0, %2;\n"
+        "@sends mapa.shared::cluster.u32 barrier, %1, %2;\n"
+        "@sends st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b32 [slot], %3, [barrier];\n"
+        "@first mbarrier.arrive.expect_tx.shared::cta.b64 _, [%1], %6; }"
+        :
+        : "r"(address(own)), "r"(barrier), "r"(lane), "r"(__float_as_uint(value)), "r"(gridDim.x),
+          "r"(threadIdx.x), "r"(row_warps() * 4)
+        : "memory");
+#endif
+  }
+
+  // Needs no deadline: every warp of the cluster posts, whether or not it has failed.
+  __device__ __forceinline__ float collect(uint32_t turn) {
+    if (gridDim.x == 1) __syncthreads();
+#if __CUDA_ARCH__ >= 900
+    for (uint32_t done = gridDim.x == 1; !done;) {
       asm volatile(
           "{ .reg .pred done;\n"
           "mbarrier.try_wait.parity.shared::cta.b64 done, [%1], %2;\n"
           "selp.u32 %0, 1, 0, done; }"
           : "=r"(done)
-          : "r"(barrier), "r"(turn / 2 % 2)
+          : "r"(address(&barriers[turn % 2])), "r"(turn / 2 % 2)
           : "memory");
     }
 #endif
+    float total = 0;
+#pragma unroll
+    for (uint32_t first = 0; first < kMaxWarps; first += kWarp) {
+      const uint32_t warp = first + threadIdx.x % kWarp;
+      total += warp < row_warps() ? warp_sums[turn % 2][warp] : 0.0f;
+    }
+    return warp_sum(total);
+  }
+
+ private:
+  static __device__ __forceinline__ uint32_t row_warps() { return gridDim.x * blockDim.x / kWarp; }
+
+  static __device__ __forceinline__ uint32_t address(const void* shared) {
+    return static_cast<uint32_t>(__cvta_generic_to_shared(shared));
   }
 };
 

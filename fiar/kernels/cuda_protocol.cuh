@@ -98,14 +98,11 @@ __device__ __forceinline__ void push_multicast(const Workspace& space, uint32_t 
 #endif
 }
 
-// To every rank but `skipped`. A multicast store can skip none.
-__device__ __forceinline__ void push_to_all(const Workspace& space, uint32_t index, uint4 v,
-                                            int skipped) {
+// To every rank, this one too.
+__device__ __forceinline__ void push_to_all(const Workspace& space, uint32_t index, uint4 v) {
   if (space.multicast) return push_multicast(space, index, v);
 #pragma unroll 8
-  for (int rank = 0; rank < kWorld; ++rank) {
-    if (rank != skipped) push(space.peers[rank] + index, v);
-  }
+  for (int rank = 0; rank < kWorld; ++rank) push(space.peers[rank] + index, v);
 }
 
 __device__ __forceinline__ uint4 sentinels() {
@@ -121,15 +118,14 @@ __device__ __forceinline__ bool arrived(uint4 v) {
   return max(max(v.x, v.y), max(v.z, v.w)) != kSentinel;
 }
 
-// Polls until `first_missing()` is negative, or the call has failed. The clock and the failure flag
-// stay out of the way until the wait is already long.
-template <typename Poll>
+// Polls until `all_arrived()`, or the call has failed. The clock and the failure flag stay out of
+// the way until the wait is already long.
+template <typename Poll, typename Blame>
 __device__ __forceinline__ void wait_for(const Workspace& space, Progress& progress,
-                                         Poll first_missing) {
+                                         Poll all_arrived, Blame first_missing) {
   uint64_t deadline_ns = 0;
-  for (uint32_t spins = 1; !progress.failed; ++spins) {
-    const int missing = first_missing();
-    if (missing < 0) return;
+#pragma unroll 1
+  for (uint32_t spins = 1; !all_arrived() && !progress.failed; ++spins) {
     if (spins % 256) continue;
     uint64_t now_ns;
     asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now_ns));
@@ -137,7 +133,7 @@ __device__ __forceinline__ void wait_for(const Workspace& space, Progress& progr
     progress.failed = load_word(&space.control->failed);
     if (!progress.failed && now_ns > deadline_ns) {
       progress.failed = true;
-      progress.overdue_rank = missing;
+      progress.overdue_rank = first_missing();
       store_word(&space.control->failed, 1);
     }
   }

@@ -1,4 +1,4 @@
-// The CPU kernel's entry points. Addresses are passed as integers, which keeps a call cheap.
+// The CPU kernel's entry points.
 #include <tvm/ffi/container/array.h>
 #include <tvm/ffi/extra/c_env_api.h>
 #include <tvm/ffi/function.h>
@@ -6,6 +6,7 @@
 #include <new>
 
 #include "host_kernel.h"
+#include "operands.h"
 
 namespace fiar {
 namespace {
@@ -35,21 +36,22 @@ void attach(int64_t group, int64_t memory, int file, int rank, int size, int64_t
 }
 
 // Returns the function that makes calls of this shape. `dtype` counts bfloat16, float16, float32.
+// That gives an Outcome, or -1, having done nothing, if it cannot take its tensors as they are.
 ffi::Function bind(int64_t group, int64_t tokens, int64_t hidden, int dtype, bool twoshot) {
   const Shape shape{uint64_t(tokens), uint64_t(hidden), uint64_t(dtype)};
   const auto run = dtype == 0 ? all_reduce<BFloat16>
                               : (dtype == 1 ? all_reduce<Float16> : all_reduce<Float32>);
-  return ffi::Function::FromTyped([=](int64_t x, int64_t out, int64_t weight, int64_t residual,
-                                      int64_t residual_out, float eps, float weight_bias,
-                                      bool weight_is_fp32) {
-    const Operands operands{reinterpret_cast<const void*>(x),
-                            reinterpret_cast<void*>(out),
-                            reinterpret_cast<const void*>(weight),
-                            reinterpret_cast<const void*>(residual),
-                            reinterpret_cast<void*>(residual_out),
-                            eps,
-                            weight_bias,
-                            weight_is_fp32};
+  const DLDataType types[] = {{kDLBfloat, 16, 1}, {kDLFloat, 16, 1}, {kDLFloat, 32, 1}};
+  const OperandRules rules{{kDLCPU, 0}, types[dtype], tokens * hidden, hidden, 1};
+
+  using Value = ffi::AnyView;
+  return ffi::Function::FromTyped([=](Value x, Value out, Value weight, Value residual,
+                                      Value residual_out, float eps, float weight_bias,
+                                      Value fp8_scale) -> int64_t {
+    const auto at = rules.read(x, out, weight, residual, residual_out, fp8_scale);
+    if (!at || at->fp8_scale) return -1;
+    const Operands operands{at->x,  at->out,     at->weight,        at->residual, at->residual_out,
+                            eps,    weight_bias, at->weight_is_fp32};
     return to_python(run(group_at(group), shape, twoshot, operands));
   });
 }

@@ -9,8 +9,6 @@ from pathlib import Path
 from typing import Any
 
 import ninja
-import tvm_ffi
-import tvm_ffi.cpp
 
 from fiar.errors import SetupError
 from fiar.kernels.cache import cached_library
@@ -33,15 +31,23 @@ def build_cuda(world_size: int, capability: tuple[int, int], sources: Path = SOU
 
 def load(library: Path) -> Any:
     try:
-        return tvm_ffi.load_module(str(library))
+        return _import_tvm_ffi().load_module(str(library))
     except RuntimeError as error:
         raise SetupError(f"cannot load the compiled kernel {library}: {error}") from error
 
 
+def _import_tvm_ffi() -> Any:
+    """Late, because importing it starts CUDA, after which a process cannot fork its ranks."""
+    import tvm_ffi.cpp
+
+    return tvm_ffi
+
+
 def _build(main: Path, flags: list[str], cuda_architecture: str = "") -> Path:
+    tvm_ffi = _import_tvm_ffi()
     files = {
         path.name: path.read_bytes()
-        for path in sorted(main.parent.glob(f"{main.stem}*"))
+        for path in sorted([*main.parent.glob(f"{main.stem}*"), main.with_name("operands.h")])
         if path.suffix in (".cc", ".h", ".cu", ".cuh")
     }
     recipe = (files, flags, cuda_architecture, tvm_ffi.__version__, platform.machine())

@@ -43,7 +43,8 @@ def variants(ar, tokens, hidden):
     """No residual, a biased weight, and weights of another dtype."""
     base = Problem.make(ar.world_size, tokens, hidden, torch.bfloat16)
     check_call(ar, replace(base, residual=None), is_exact(ar))
-    check_call(ar, replace(base, weight_bias=1.0), is_exact(ar))
+    learned = torch.nn.Parameter(base.weight.to(ar.device))
+    check_call(ar, replace(base, weight=learned, weight_bias=1.0), is_exact(ar))
     for weight_dtype in torch.float32, torch.float16:
         problem = Problem.make(
             ar.world_size, tokens, hidden, torch.bfloat16, 1, "normal", weight_dtype

@@ -1,0 +1,80 @@
+"""Ranks as streams of one process, which truly run at the same time."""
+
+from dataclasses import dataclass
+from functools import cache
+
+import torch
+
+from fiar.backends.base import Norm
+from fiar.bench.concurrent import LocalRanks
+from fiar.kernels import loader
+from tests.support.reference import EPS, Problem, as_bits
+
+
+@cache
+def rank_streams():
+    return [torch.cuda.Stream() for _ in range(16)]
+
+
+@cache
+def kernel_module(world_size):
+    return loader.load(loader.build_cuda(world_size, torch.cuda.get_device_capability()))
+
+
+def local_ranks(world_size, buffer_bytes=32 << 20, timeout_s=20, module=None, **options):
+    module = module or kernel_module(world_size)
+    return LocalRanks(
+        module, rank_streams()[:world_size], buffer_bytes, timeout_s=timeout_s, **options
+    )
+
+
+def is_clean(local, buffer_bytes):
+    return bool((local.memory[:, : 2 * buffer_bytes] == 0xFF).all())
+
+
+@dataclass
+class Step:
+    """One call of all ranks, with everything allocated and loaded before any of them waits."""
+
+    local: LocalRanks
+    problem: Problem
+    strategy: str
+    fused: bool = True
+
+    def __post_init__(self):
+        problem = self.problem
+        self.inputs, self.weight = problem.inputs.cuda(), problem.weight.cuda()
+        self.residual = None if problem.residual is None else problem.residual.cuda()
+        self.outs, self.added = torch.zeros_like(self.inputs), torch.zeros_like(self.inputs)
+        shape = (self.strategy, *problem.inputs.shape[1:], problem.inputs.dtype)
+        self.kernels = [launcher.bind(*shape) for launcher in self.local.launchers]
+
+    def launch(self, rank):
+        norm = Norm(self.weight, self.residual, self.added[rank], EPS, self.problem.weight_bias)
+        with torch.cuda.stream(rank_streams()[rank]):
+            assert self.kernels[rank](
+                self.inputs[rank], self.outs[rank], norm if self.fused else None
+            )
+
+    def assert_right(self):
+        if self.fused:
+            self.problem.assert_fused(self.outs[0], self.added[0], exact=True)
+        else:
+            self.problem.assert_sum(self.outs[0], exact=True)
+        for results in self.outs, self.added:
+            assert (as_bits(results) == as_bits(results[0])).all(), "the ranks differ"
+
+
+def launch_all(steps, ranks):
+    """A rank's calls all at once, so early ranks run as far ahead as the protocol lets them."""
+    for rank in ranks:
+        for step in steps:
+            step.launch(rank)
+
+
+def run(steps):
+    torch.cuda.synchronize()
+    launch_all(steps, range(len(steps[0].kernels)))
+    torch.cuda.synchronize()
+    for launcher in steps[0].local.launchers:
+        launcher.check()

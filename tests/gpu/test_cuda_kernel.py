@@ -1,0 +1,146 @@
+"""fiar's GPU kernel with truly concurrent ranks."""
+
+import os
+import random
+from dataclasses import replace
+from functools import partial
+
+import pytest
+import torch
+
+from fiar import PeerError
+from fiar.backends.base import Norm
+from fiar.bench import cases
+from fiar.bench.graphs import capture, replay_us
+from tests.gpu.streams import Step, is_clean, launch_all, local_ranks, rank_streams, run
+from tests.support.reference import DTYPES, PAYLOADS, Problem, as_bits
+
+pytestmark = pytest.mark.gpu
+
+STRATEGIES = ("oneshot", "twoshot")
+BUFFER_BYTES = 32 << 20
+SHAPES = [(1, 7168), (70, 7168), (2, 7168), (7, 1000), (8192, 64), (1, 8), (3, 7176), (9, 16384)]
+
+
+@pytest.mark.parametrize("world_size", [2, 3, 8, 12])
+def test_mixed_sequences_follow_the_recipe(world_size):
+    local = local_ranks(world_size)
+    steps = []
+    for turn, dtype in enumerate(DTYPES):
+        for seed, shape in enumerate(SHAPES):
+            problem = Problem.make(world_size, *shape, dtype, seed, PAYLOADS[(seed + turn) % 3])
+            steps += [Step(local, problem, each, fused) for each in STRATEGIES for fused in (1, 0)]
+    base = Problem.make(world_size, 5, 4096, torch.bfloat16, weight_dtype=torch.float32)
+    too_wide = Problem.make(world_size, 3, 40008, torch.bfloat16)
+    for strategy in STRATEGIES:
+        steps.append(Step(local, replace(base, residual=None, weight_bias=1.0), strategy))
+        steps.append(Step(local, too_wide, strategy, fused=False))
+    random.Random(0).shuffle(steps)
+    run(steps)
+    for step in steps:
+        step.assert_right()
+    assert is_clean(local, BUFFER_BYTES)
+
+
+@pytest.mark.parametrize("pdl", [False, True])
+def test_a_row_has_the_same_bits_in_any_batch_and_strategy(pdl):
+    local = local_ranks(2, pdl=pdl)
+    whole = Problem.make(2, 600, 7168, torch.bfloat16)
+    steps = [
+        Step(local, Problem(whole.inputs[:, :n], whole.residual[:n], whole.weight), strategy)
+        for n in (1, 9, 16, 30, 60, 600)  # each spreads a row over blocks in another way
+        for strategy in STRATEGIES
+    ]
+    run(steps)
+    steps[-1].assert_right()
+    for step in steps:
+        assert torch.equal(step.outs, steps[-1].outs[:, : step.outs.shape[1]])
+
+
+def test_graph_replays_follow_their_inputs():
+    local = local_ranks(8)
+    shapes = [(7, "oneshot"), (56, "twoshot"), (2, "twoshot")]  # odd, so the buffers swap
+    steps = [Step(local, Problem.make(8, n, 7168, torch.bfloat16), each) for n, each in shapes]
+    streams = rank_streams()[:8]
+    torch.cuda.synchronize()
+    graphs = [capture(partial(launch_all, steps, [r]), each) for r, each in enumerate(streams)]
+    for seed in range(1, 4):
+        for step in steps:
+            fresh = Problem.make(*step.inputs.shape, torch.bfloat16, seed)
+            step.problem = replace(step.problem, inputs=fresh.inputs)
+            step.inputs.copy_(fresh.inputs)
+        replay_us(graphs, streams)
+        for step in steps:
+            step.assert_right()
+
+
+@pytest.mark.parametrize("replayed", [False, True])
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_a_rank_that_never_launches_is_named_and_the_gpu_stays_usable(strategy, replayed):
+    local = local_ranks(8, timeout_s=0.3)
+    problems = [Problem.make(8, 40, 7168, torch.bfloat16, seed) for seed in range(4)]
+    first, *steps = (Step(local, problem, strategy) for problem in problems)
+    streams, survivors = rank_streams(), [0, 1, 2, 3, 4, 6, 7]
+    run([first])
+    late = capture(partial(launch_all, steps, [5]), streams[5])
+    if replayed:
+        graphs = [capture(partial(launch_all, steps, [r]), streams[r]) for r in survivors]
+        replay_us(graphs, [streams[r] for r in survivors])
+    else:
+        launch_all(steps, survivors)
+        torch.cuda.synchronize()
+    replay_us([late], [streams[5]])  # it must not sum what the others left, and call that a result
+    for launcher in local.launchers:
+        with pytest.raises(PeerError, match="rank 5 did not join") as failure:
+            launcher.check()
+        assert failure.value.ranks == [5]
+    with pytest.raises(PeerError):
+        first.launch(0)
+    assert all(step.outs.isnan().all() and step.added.isnan().all() for step in steps)
+    again = Step(local_ranks(8), problems[0], strategy)
+    run([again])
+    again.assert_right()
+
+
+def test_soak_with_random_delays():
+    """FIAR_SOAK_CALLS sets its length."""
+    calls, chance = int(os.environ.get("FIAR_SOAK_CALLS", "20000")), random.Random(1)
+    local, streams = local_ranks(8), rank_streams()[:8]
+    shapes = [
+        (chance.choice([1, 1, 2, 3, 4, 7, 9, 16, 56]), chance.choice([8, 512, 1000, 4096, 7168]))
+        for _ in range(251)
+    ]
+    gpu = torch.device("cuda")
+    work = [
+        cases.Case.random(8, *shape, torch.bfloat16, gpu, seed) for seed, shape in enumerate(shapes)
+    ]
+    inputs = [case.inputs.contiguous() for case in work]
+    strategies = [chance.choice(STRATEGIES) for _ in shapes]
+    kernels = [
+        [each.bind(strategy, *shape, torch.bfloat16) for each in local.launchers]
+        for strategy, shape in zip(strategies, shapes, strict=True)
+    ]
+    sizes = [tokens * hidden for tokens, hidden in shapes]
+    results = torch.empty(8, 2, sum(sizes), dtype=torch.bfloat16, device=gpu)
+    outputs = results.split(sizes, -1)
+
+    def all_calls(rank):
+        for case, x, kernel, output in zip(work, inputs, kernels, outputs, strict=True):
+            if chance.random() < 0.02:
+                torch.cuda._sleep(chance.randrange(40_000))
+            norm = Norm(case.weight, case.residual, output[rank, 1].view_as(x[0]), cases.EPS, 0.0)
+            assert kernel[rank](x[rank], output[rank, 0].view_as(x[0]), norm)
+
+    torch.cuda._sleep(1)
+    torch.cuda.synchronize()
+    graphs = [[capture(partial(all_calls, r), streams[r]) for _ in range(4)] for r in range(8)]
+    replay_us([each[0] for each in graphs], streams)
+    for case, shape, output in zip(work, shapes, outputs, strict=True):
+        assert case.wrong(output[0, 0].view(shape), output[0, 1].view(shape), exact=True) == 0
+    expected, wrong = as_bits(results[0]).clone(), torch.zeros((), dtype=torch.bool, device=gpu)
+    for _ in range(-(-calls // len(shapes))):
+        results.fill_(torch.nan)
+        replay_us([chance.choice(each) for each in graphs], streams)
+        wrong |= (as_bits(results) != expected).any()
+    assert not wrong
+    assert is_clean(local, BUFFER_BYTES)

@@ -110,9 +110,6 @@ def _guarded_plan(plan: Callable[..., Any]) -> Callable[..., Any]:
         # Here as well as in the descriptor: by then `plan` has made calls that break the capture.
         if torch.cuda.is_current_stream_capturing():
             raise UsageError(_CAPTURE_REFUSAL)
-        try:
-            return plan(*args, **kwargs)
-        finally:
-            this_thread.buffers.release_pinned()
+        return plan(*args, **kwargs)
 
     return guarded

@@ -1,15 +1,13 @@
 """Host buffers for FlashInfer's planner, each safe to overwrite when it is handed out.
 
 The planner fills a buffer and queues its copy in one native call, so an event that says "copied"
-can only be recorded afterwards. A thread therefore holds the pinned buffer that it took until it
-releases it, takes the next one, or ends.
-
-A small plan takes about 100 microseconds, so the common path here makes as few calls as it can.
+can only be recorded afterwards. Querying and recording an event costs a tenth of a small plan. So a
+thread borrows a few buffers at a time, for one stream, and returns them behind one event when it
+needs more, changes stream or ends.
 """
 
 import sys
 import threading
-from collections import deque
 from collections.abc import Callable
 
 import torch
@@ -17,79 +15,70 @@ import torch
 from fiar.capacity.units import MIB
 
 _FLASHINFER_STAGING_BYTES = 8 * MIB
-_POOL_BYTES = 96 * MIB
-_MIN_POOL_SLOTS = 3
-
-
-class _Slot:
-    """A pinned buffer, and the event that follows its last copy."""
-
-    __slots__ = ("buffer", "copied", "pool", "stream")
-
-    def __init__(self, pool: "_Pool") -> None:
-        self.pool = pool
-        self.buffer = torch.empty(pool.slot_bytes, dtype=torch.uint8, device="cpu", pin_memory=True)
-        self.copied = torch.cuda.Event()
-        self.stream: torch.cuda.Stream | None = None
+_POOL_BYTES = 112 * MIB
+_BUFFERS_A_LOAN = 3
 
 
 class _Pool:
     """The pinned buffers of one size that all wrappers on one device share."""
 
-    def __init__(self, slot_bytes: int) -> None:
-        self.slot_bytes = slot_bytes
-        self.streams_by_handle: dict[int, torch.cuda.Stream] = {}
-        # Whoever takes a slot has the lock. Releasing needs none: it only appends.
-        self.lock = threading.Lock()
+    def __init__(self, buffer_bytes: int) -> None:
+        self._buffer_bytes = buffer_bytes
+        self._lock = threading.Lock()
         # All at once: pinning takes milliseconds, which would stall a host that runs ahead.
-        slots = max(_MIN_POOL_SLOTS, _POOL_BYTES // slot_bytes)
-        self.released = deque(_Slot(self) for _ in range(slots))
+        count = max(2 * _BUFFERS_A_LOAN, _POOL_BYTES // buffer_bytes)
+        self._free = [self._allocate() for _ in range(count)]
+        self._copying: list[tuple[torch.cuda.Event, list[torch.Tensor]]] = []  # oldest first
 
-    def take_earliest(self) -> _Slot:
-        if self.released[0].copied.query():
-            return self.released.popleft()
-        # Streams advance separately, so the oldest copy need not be the first to finish.
-        waiting = self.released.copy()
-        slot = next((slot for slot in waiting if slot.copied.query()), waiting[0])
-        slot.copied.synchronize()
-        self.released.remove(slot)
-        return slot
+    def lend(self) -> list[torch.Tensor]:
+        """Buffers that no queued copy reads. Waits only if there is none, and for one event."""
+        with self._lock:
+            # Streams advance separately, so the oldest need not be the first to finish.
+            copying, self._copying = self._copying, []
+            for copied, buffers in copying:
+                if copied.query():
+                    self._free += buffers
+                else:
+                    self._copying.append((copied, buffers))
+            if not self._free and self._copying:
+                self._copying[0][0].synchronize()
+                self._free += self._copying.pop(0)[1]
+            # The last ones freed are still in the CPU's cache.
+            loan = self._free[-_BUFFERS_A_LOAN:]
+            del self._free[-_BUFFERS_A_LOAN:]
+        return loan or [self._allocate()]  # threads have borrowed them all
+
+    def take_back(
+        self, unused: list[torch.Tensor], used: list[torch.Tensor], stream: torch.cuda.Stream
+    ) -> None:
+        copied = torch.cuda.Event()
+        copied.record(stream)
+        with self._lock:
+            self._free += unused
+            self._copying.append((copied, used))
+
+    def _allocate(self) -> torch.Tensor:
+        return torch.empty(self._buffer_bytes, dtype=torch.uint8, device="cpu", pin_memory=True)
 
 
 class ThreadBuffers:
     """One thread's access to staging memory."""
 
-    __slots__ = ("_held", "_pageable")
-
     def __init__(self) -> None:
-        self._held: _Slot | None = None
+        self._lent_for: tuple[int, int, int] | None = None  # device, size and stream handle
+        self._lender: tuple[_Pool, torch.cuda.Stream] | None = None
+        self._unused: list[torch.Tensor] = []
+        self._used: list[torch.Tensor] = []
         self._pageable: torch.Tensor | None = None
 
     def take_pinned(self, device_index: int, size_bytes: int) -> torch.Tensor:
-        """A buffer that no queued copy reads. Waits only if there is none, and for one copy."""
-        pool = _pools.get((device_index, size_bytes)) or _find_pool(device_index, size_bytes)
-        # torch.cuda.current_stream costs more than all the rest.
-        handle = torch._C._cuda_getCurrentRawStream(device_index)
-        stream = pool.streams_by_handle.get(handle)
-        if stream is None:
-            stream = pool.streams_by_handle[handle] = torch.cuda.current_stream(device_index)
-        with pool.lock:
-            # The newest is still in the CPU's cache. There is none if other threads hold them all.
-            slot = pool.released.pop() if pool.released else _Slot(pool)
-            if not slot.copied.query():
-                pool.released.append(slot)
-                slot = pool.take_earliest()
-        if self._held is not None:
-            self.release_pinned()
-        slot.stream, self._held = stream, slot
-        return slot.buffer
-
-    def release_pinned(self) -> None:
-        """Says that the copy from the buffer held, if there is one, has been queued."""
-        slot, self._held = self._held, None
-        if slot is not None:
-            slot.copied.record(slot.stream)
-            slot.pool.released.append(slot)
+        # The raw handle, since torch.cuda.current_stream costs more than all the rest.
+        purpose = device_index, size_bytes, torch._C._cuda_getCurrentRawStream(device_index)
+        if purpose != self._lent_for or not self._unused:
+            self._borrow(purpose)
+        buffer = self._unused.pop()
+        self._used.append(buffer)
+        return buffer
 
     def take_pageable(self, size_bytes: int) -> torch.Tensor:
         """The driver has read pageable memory when the copy call returns, so one buffer serves."""
@@ -97,9 +86,24 @@ class ThreadBuffers:
             self._pageable = torch.empty(size_bytes, dtype=torch.uint8, device="cpu")
         return self._pageable
 
+    def _borrow(self, purpose: tuple[int, int, int]) -> None:
+        device_index, size_bytes, _ = purpose
+        lender = self._lender
+        if lender is None or purpose != self._lent_for:
+            lender = _find_pool(device_index, size_bytes), torch.cuda.current_stream(device_index)
+        loan = lender[0].lend()  # first, so that no buffer is handed out twice running
+        self._give_back()
+        self._lent_for, self._lender, self._unused = purpose, lender, loan
+
+    def _give_back(self) -> None:
+        if self._lender is not None and self._used:
+            pool, stream = self._lender
+            pool.take_back(self._unused, self._used, stream)
+            self._unused, self._used = [], []
+
     def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
         if not is_finalizing():
-            self.release_pinned()
+            self._give_back()
 
 
 class _PerThread(threading.local):
@@ -114,8 +118,8 @@ _pools_lock = threading.Lock()
 
 def _find_pool(device_index: int, size_bytes: int) -> _Pool:
     # torch rounds pinned allocations up to a power of two in any case.
-    slot_bytes = max(_FLASHINFER_STAGING_BYTES, 1 << (size_bytes - 1).bit_length())
+    key = device_index, max(_FLASHINFER_STAGING_BYTES, 1 << (size_bytes - 1).bit_length())
     with _pools_lock:
-        pool = _pools.get((device_index, slot_bytes)) or _Pool(slot_bytes)
-        _pools[device_index, slot_bytes] = _pools[device_index, size_bytes] = pool
-    return pool
+        if key not in _pools:
+            _pools[key] = _Pool(key[1])
+        return _pools[key]

@@ -38,7 +38,8 @@ def measure(batches: Sequence[int], repeats: int, device: str = "cuda") -> Itera
     for entry in "plan", "fast_decode_plan":
         for batch in batches:
             made = {name: _make(name, entry, batch, scratch) for name in IMPLEMENTATIONS}
-            times_us = _median_times_us({name: plan for name, (_, plan) in made.items()}, repeats)
+            samples_us = _sample_us({name: plan for name, (_, plan) in made.items()}, repeats)
+            times_us = {name: statistics.median(samples_us[name]) for name in made}
             outputs = _outputs([wrapper for wrapper, _ in made.values()], batch, device)
             for (name, (_, plan)), output in zip(made.items(), outputs, strict=True):
                 longest_ms, waited = _plan_behind_busy_gpu(plan)
@@ -48,6 +49,7 @@ def measure(batches: Sequence[int], repeats: int, device: str = "cuda") -> Itera
                     "implementation": name,
                     "time_us": round(times_us[name], 2),
                     "ratio_to_stock": round(times_us[name] / times_us["stock"], 3),
+                    "mean_ratio": round(sum(samples_us[name]) / sum(samples_us["stock"]), 3),
                     "longest_ahead_ms": round(longest_ms, 3),
                     "waited": waited,
                     "wrong": int((output != outputs[0]).sum()),
@@ -88,7 +90,7 @@ def _time_ns(plan: Plan) -> int:
     return time.perf_counter_ns() - start_ns
 
 
-def _median_times_us(plans: dict[str, Plan], repeats: int) -> dict[str, float]:
+def _sample_us(plans: dict[str, Plan], repeats: int) -> dict[str, list[float]]:
     """The implementations take turns, in changing order, so that drift falls on all alike."""
     names = list(plans)
     samples_ns: dict[str, list[int]] = {name: [] for name in names}
@@ -97,7 +99,7 @@ def _median_times_us(plans: dict[str, Plan], repeats: int) -> dict[str, float]:
         for name in names[first:] + names[:first]:
             torch.cuda.synchronize()
             samples_ns[name].append(_time_ns(plans[name]))
-    return {name: statistics.median(samples_ns[name][_WARM_UP_PLANS:]) / 1e3 for name in names}
+    return {name: [ns / 1e3 for ns in samples_ns[name][_WARM_UP_PLANS:]] for name in names}
 
 
 def _plan_behind_busy_gpu(plan: Plan) -> tuple[float, bool]:

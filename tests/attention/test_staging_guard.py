@@ -116,6 +116,20 @@ def test_a_stalled_stream_does_not_stop_the_others(simulated_gpu):
     assert stalled.on_device()[0][written].equal(metadata)
 
 
+def test_taking_turns_between_streams_wastes_no_buffers(simulated_gpu):
+    expected = expected_metadata(simulated_gpu, plans.decode, range(11))
+    guard_staging()
+    cases, still_queued = [plans.decode("cpu") for _ in expected], []
+    for number, case in enumerate(cases):
+        with simulated_gpu.new_stream():
+            still_queued.append(simulated_gpu.hold())
+            case.plan(number)
+    assert all(is_queued() for is_queued in still_queued)
+    simulated_gpu.finish()
+    for case, (written, metadata) in zip(cases, expected, strict=True):
+        assert case.on_device()[0][written].equal(metadata)
+
+
 def test_threads_never_hold_the_same_buffer(simulated_gpu):
     """Between reading the attribute and the native call, another thread may plan."""
     guard_staging()

@@ -24,6 +24,7 @@ def install() -> None:
     """Safe to call again. Bad settings stop the front end, before any worker has started."""
     read_settings(given_variables())
     apply(IN_EVERY_PROCESS)
+    attention.install()
     wrapper, _ = Shape(_WORKER, "WorkerWrapperBase.init_device").locate()
     wrapper.fiar_stats = worker.fiar_stats
 
@@ -48,9 +49,8 @@ def _join(group: Any, config: Any) -> None:
     worker.call_roll(group, config)
     if group.world_size > 1:
         apply(IN_WORKERS)
-    outcome = attention.install()
     if group.rank_in_group == 0:
-        logger.info("fiar: attention: %s", "; ".join(map(": ".join, outcome.items())))
+        logger.info("fiar: attention: %s", "; ".join(map(": ".join, attention.install().items())))
     worker.attach(group, config)
 
 

@@ -20,6 +20,7 @@ _PRELOADED = (
     "vllm.compilation.passes.pass_manager",
     "vllm.distributed.device_communicators.cuda_communicator",
     "vllm.distributed.device_communicators.flashinfer_all_reduce",
+    "vllm.v1.executor.multiproc_executor",
     "vllm.v1.worker.worker_base",
     "fiar.allreduce",
     "pytest",

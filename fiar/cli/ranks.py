@@ -156,6 +156,6 @@ def _stdout_to_stderr() -> Iterator[None]:
 def _retry_short_writes() -> None:
     """Open MPI gives ranks a terminal, where a signal can cut a write short. With PYTHONUNBUFFERED,
     which containers often set, Python would drop the rest of the report."""
-    if sys.stdout is sys.__stdout__ and isinstance(sys.stdout.buffer, io.FileIO):
-        encoding, errors = sys.stdout.encoding, sys.stdout.errors
-        sys.stdout = open(1, "w", 1, encoding, errors, closefd=False)  # noqa: SIM115
+    stream = sys.__stdout__
+    if stream and stream is sys.stdout and isinstance(stream.buffer, io.FileIO):
+        sys.stdout = open(1, "w", 1, stream.encoding, stream.errors, closefd=False)  # noqa: SIM115

@@ -8,6 +8,7 @@ Memory is the set of stores that have been sent and not yet wiped by a clear. On
 can tell whether a store has landed, so that is decided there: a poll may see any store to its word,
 so all of them must be right, and a clear may wipe unseen stores or leave them in flight. That
 covers every delay and order, also among the words of a vector and the copies of a multicast store.
+Unicast and multicast are one case: both send to the sender too, and its own copy may land late.
 
 Each call is chosen freely from a menu, and call numbers count from the oldest unfinished one. So
 the states are finite, and a search that ends covers sequences of any length.
@@ -79,7 +80,6 @@ class Violation(Exception):
 class Protocol:
     ranks: int
     menu: tuple
-    multicast: bool
     # "timeouts": any wait may time out at any moment.
     # "absence": a rank may stop between launches, and waits time out once nothing else can happen.
     fault: str | None = None
@@ -121,7 +121,7 @@ class Protocol:
 
     def _rank_steps(self, state, rank):
         own = state.ranks[rank]
-        # Later launches of a failed rank neither push nor clear.
+        # Later launches of a failed rank push nothing.
         is_inert = own.health == FAILED and self.flaw != "pushes after a timeout"
         if not own.threads and not own.stopped and not is_inert:
             yield from self._launch(state, rank)
@@ -151,7 +151,7 @@ class Protocol:
         for index in range(block, call.vectors, call.blocks):
             if call.strategy == "oneshot":
                 slot = rank * call.vectors + index
-                targets = [to for to in range(self.ranks) if self.multicast or to != rank]
+                targets = list(range(self.ranks))
             else:
                 owner = index % self.ranks
                 slot, targets = index + rank - owner, [owner] * (owner != rank)
@@ -217,7 +217,7 @@ class Protocol:
             raise Violation(f"wrong blame: rank {rank} names {blamed}, not {stopped}")
 
     def _fail(self, state, rank, block):
-        """A failed thread writes NaN from here on, and touches no buffer."""
+        """A failed thread writes NaN from here on. It only clears words that nobody will sum."""
         return self._advance(_with(state, rank, health=FAILED), rank, block, None)
 
     def _advance(self, state, rank, block, thread):
@@ -242,9 +242,9 @@ class Protocol:
         peers = tuple(each for each in range(self.ranks) if each != rank)
         indices = range(block, call.vectors, call.blocks)
         if call.strategy == "oneshot":
-            echo = self.multicast and self.flaw != "does not wait for its echo"
+            echo = self.flaw != "does not wait for its echo"
             senders = tuple(range(self.ranks)) if echo else peers
-            unseen = [rank] * (self.multicast and not echo)
+            unseen = [rank] * (not echo)
             return [
                 Wait(
                     index,

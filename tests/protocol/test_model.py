@@ -11,11 +11,9 @@ BLOCKS = (Call(ONE, 1), Call(ONE, 2, blocks=2), Call(TWO, 1), Call(TWO, 3, block
 WIDE = (*BLOCKS, Call(ONE, 3), Call(TWO, 2, blocks=2), Call(TWO, 4), Call(TWO, 5, blocks=2))
 EMPTY = Call(ONE, 0)
 
-both_stores = pytest.mark.parametrize("multicast", [False, True], ids=["unicast", "multicast"])
 each_fault = pytest.mark.parametrize("fault", [None, "timeouts", "absence"])
 
 
-@both_stores
 @each_fault
 @pytest.mark.parametrize(
     ("ranks", "menu"),
@@ -26,31 +24,31 @@ each_fault = pytest.mark.parametrize("fault", [None, "timeouts", "absence"])
         pytest.param(3, BLOCKS, id="3 ranks of 2 blocks", marks=pytest.mark.extended),
     ],
 )
-def test_no_wrong_result_no_deadlock_and_no_wrong_blame(ranks, menu, multicast, fault):
-    assert Protocol(ranks, menu, multicast, fault).verify() > 100
+def test_no_wrong_result_no_deadlock_and_no_wrong_blame(ranks, menu, fault):
+    assert Protocol(ranks, menu, fault).verify() > 100
 
 
 @pytest.mark.parametrize("ranks", [2, 3])
 @pytest.mark.parametrize(
-    ("flaw", "menu", "multicast", "fault", "symptom"),
+    ("flaw", "menu", "fault", "symptom"),
     [
-        ("does not wait for its echo", SMALL[:2], True, None, "wrong result"),
-        ("flips on zero tokens", (Call(ONE, 1), EMPTY), False, None, "wrong result"),
-        ("pushes after a timeout", SMALL[:1], False, "timeouts", "wrong result"),
-        ("has one buffer", SMALL, False, None, "wrong result"),
-        ("never clears", SMALL, False, None, "wrong result"),
-        ("tests one word", SMALL, False, None, "wrong result"),
-        ("advances only its own epoch", BLOCKS, False, None, "wrong result"),
-        ("puts sums over inputs", SMALL, False, None, "wrong result"),
-        ("a rank that owns nothing does not wait", SMALL, False, None, "wrong result"),
-        ("receives before it relays", SMALL, False, None, "deadlock"),
+        ("does not wait for its echo", SMALL[:2], None, "wrong result"),
+        ("flips on zero tokens", (Call(ONE, 1), EMPTY), None, "wrong result"),
+        ("pushes after a timeout", SMALL[:1], "timeouts", "wrong result"),
+        ("has one buffer", SMALL, None, "wrong result"),
+        ("never clears", SMALL, None, "wrong result"),
+        ("tests one word", SMALL, None, "wrong result"),
+        ("advances only its own epoch", BLOCKS, None, "wrong result"),
+        ("puts sums over inputs", SMALL, None, "wrong result"),
+        ("a rank that owns nothing does not wait", SMALL, None, "wrong result"),
+        ("receives before it relays", SMALL, None, "deadlock"),
     ],
 )
-def test_a_broken_protocol_is_caught(ranks, flaw, menu, multicast, fault, symptom):
+def test_a_broken_protocol_is_caught(ranks, flaw, menu, fault, symptom):
     with pytest.raises(Violation, match=symptom):
-        Protocol(ranks, menu, multicast, fault, flaw).verify()
+        Protocol(ranks, menu, fault, flaw).verify()
 
 
 def test_blaming_a_two_shot_owner_for_a_third_ranks_absence_is_caught():
     with pytest.raises(Violation, match="wrong blame"):
-        Protocol(3, SMALL, False, "absence", "blames the rank it waits for").verify()
+        Protocol(3, SMALL, "absence", "blames the rank it waits for").verify()

@@ -16,6 +16,7 @@ from fiar.cli.options import (
     rank_options,
 )
 from fiar.cli.output import print_json, print_table, printable
+from fiar.cluster import launchers
 from fiar.errors import PeerError, SetupError
 
 MAX_HIDDEN = 1 << 17
@@ -60,8 +61,10 @@ def command(
     try:
         report, should_print = run_on_ranks(job, nproc, device, timeout_s)
     except (SetupError, PeerError) as error:
-        if as_json and nproc:
-            print_json({"ok": False, "world_size": nproc, "backend": None, "error": str(error)})
+        launch = launchers.detect()
+        if as_json and (launch is None or launch.rank == 0):
+            size = nproc or (launch.size if launch else 1)
+            print_json({"ok": False, "world_size": size, "backend": None, "error": str(error)})
         raise
     if should_print:
         (print_json if as_json else _print_for_people)(report)

@@ -43,18 +43,17 @@ def set_up(backend: str, stack: ExitStack) -> tuple[fiar.AllReduce, torch.Tensor
         local.memory = memory[: memory.numel() // 8192 * 8192]  # the buffers, not the control block
         return SimpleNamespace(buffer_ptrs=[memory.data_ptr()] * RANKS, multicast_ptr=0)
 
-    symmetric = SimpleNamespace(
-        empty_strided_p2p=lambda size, _, dtype, device: torch.empty(size, dtype=dtype).to(device),
-        rendezvous=rendezvous,
+    allocator = SimpleNamespace(
+        empty_strided_p2p=lambda size, _, dtype, device: torch.empty(size, dtype=dtype).to(device)
     )
+    symmetric = SimpleNamespace(_SymmetricMemory=allocator, rendezvous=rendezvous)
 
     def rank(group: Any) -> tuple[fiar.AllReduce, torch.Tensor]:
-        group._set_group_name("threads")
         return fiar.AllReduce(group, [fiar.Demand(HIDDEN, TOKENS)], backend=backend), local.memory
 
     with (
         mock.patch.object(trtllm_mnnvl_ar, "McastGPUBuffer", allocate),
-        mock.patch.object(cuda, "_SymmetricMemory", symmetric),
+        mock.patch.object(cuda, "symmetric_memory", symmetric),
         mock.patch.object(topology, "find_gpu", gpu_with_multicast),
         mock.patch.object(selection, "_self_test"),
     ):

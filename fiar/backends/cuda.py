@@ -3,7 +3,7 @@
 import os
 
 import torch
-from torch._C._distributed_c10d import _SymmetricMemory
+import torch.distributed._symmetric_memory as symmetric_memory
 
 from fiar.backends.base import Backend, Kernel, Site
 from fiar.backends.cuda_launcher import CudaLauncher, Mapping, initialise, workspace_bytes
@@ -38,11 +38,13 @@ class CudaBackend(Backend):
             os.environ.setdefault("TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES", "1")
         # Not symmetric_memory.empty: its pool rounds the size up, and keeps the memory after close.
         size_bytes = workspace_bytes(self._module, plan.buffer_bytes)
-        memory = _SymmetricMemory.empty_strided_p2p((size_bytes,), (1,), torch.uint8, site.device)
+        memory = symmetric_memory._SymmetricMemory.empty_strided_p2p(
+            (size_bytes,), (1,), torch.uint8, site.device
+        )
         initialise(memory, plan.buffer_bytes)
         torch.cuda.synchronize(site.device)
         site.council.gather(None, "the allocation")  # the rendezvous would wait for a failed rank
-        handle = _SymmetricMemory.rendezvous(memory, site.group.group_name)
+        handle = symmetric_memory.rendezvous(memory, site.group)
         self._held = [memory, handle]
         multicast = 0 if why_no_multicast(site.places) else handle.multicast_ptr
         if not all(site.council.gather(multicast)):

@@ -11,6 +11,7 @@ import torch.distributed as dist
 from fiar.allreduce import AllReduce
 from fiar.bench.cases import EPS, Case
 from fiar.capacity import Demand
+from fiar.capacity.layouts import DEFAULT_ONESHOT_LIMIT_BYTES
 from fiar.cluster.council import Council
 from fiar.cluster.topology import locate, most_ranks_on_a_gpu
 
@@ -43,6 +44,7 @@ def run_check(
         backend=backend,
         max_workspace_bytes=max_workspace_bytes,
         timeout_s=timeout_s,
+        oneshot_limit_bytes=DEFAULT_ONESHOT_LIMIT_BYTES,  # so that every backend shows both
     ) as ar:
         shapes = [(tokens, hidden, dtype, timed) for dtype in dtypes for tokens in _TOKENS]
         past_capacity = min(ar.usable_tokens(hidden, dtypes[0]), 512) + 1

@@ -127,8 +127,8 @@ class TrtllmLayout(Layout):
     max_request_bytes = 2_145_386_496
 
     def row_bytes(self, hidden: int, dtype: object) -> int:
-        # A row longer than one block must divide evenly over a cluster of eight.
-        row_bytes = super().row_bytes(hidden, dtype)
+        # Two-shot's barrier takes a thread a rank. A long row must divide over eight blocks.
+        row_bytes = max(super().row_bytes(hidden, dtype), self.world_size * VECTOR_BYTES)
         return round_up(row_bytes, 8 * VECTOR_BYTES) if row_bytes > 8 * KIB else row_bytes
 
     @property

@@ -24,12 +24,16 @@ class Wire:
     def __init__(self, world_size, kernel):
         self.world_size, self.kernel = world_size, kernel
         self.memory, self.waiting = [None] * world_size, [None] * world_size
+        self.tables = [{} for _ in range(world_size)]
         self.barrier = threading.Barrier(world_size, action=self.launch_all, timeout=120)
 
     def allocate(self, buf_size, group_rank, **_):
         size_bytes = -(-(buf_size + SIGNAL_PAD_BYTES) // PAGE_BYTES) * PAGE_BYTES
         own = torch.full((size_bytes // 4,), SENTINEL, dtype=torch.int32, device="cuda")
         self.memory[group_rank] = own
+        if group_rank == 0:
+            self.stand_in = torch.empty_like(own)
+            self.sent = own.repeat(self.world_size + 1, 1)  # to each peer, then by multicast
         return SimpleNamespace(
             buf_size=size_bytes - SIGNAL_PAD_BYTES,
             mcast_device_memory=SimpleNamespace(get_buffer_ptrs_host=list),
@@ -46,30 +50,31 @@ class Wire:
     def launch_all(self):
         is_oneshot = self.waiting[0][2][2]
         for _ in range(1 if is_oneshot else 2):
-            sent = torch.stack([self.rehearse(rank) for rank in range(self.world_size)])
-            # An address has one writer, and the sentinel is the smallest int32.
-            *unicast, multicast = sent.amax(0)
+            # An address has one writer, so all ranks' stores can land in the same place.
+            self.sent.fill_(SENTINEL)
+            for rank in range(self.world_size):
+                self.rehearse(rank)
+            *unicast, multicast = self.sent
             for own, words in zip(self.memory, unicast, strict=True):
-                arriving = torch.maximum(words, multicast)
+                arriving = torch.maximum(words, multicast)  # the sentinel is the smallest int32
                 own.copy_(torch.where(arriving == SENTINEL, own, arriving))
         for rank, (x, flags, rest) in enumerate(self.waiting):
-            self.run(rank, self.memory[rank], x, flags, rest)
+            self.run(rank, self.memory[rank].data_ptr(), x, flags, rest)
 
     def rehearse(self, rank):
         x, flags, (fused, pdl, oneshot, out, _, *operands) = self.waiting[rank]
         scratch = torch.empty_like(out), torch.empty_like(out) if fused else None
-        own = self.memory[rank]
-        rest = (fused, pdl, oneshot, *scratch, *operands)
-        return self.run(rank, own.masked_fill(own == SENTINEL, 0), x, flags.clone(), rest)
+        own = self.stand_in.copy_(self.memory[rank])
+        own.masked_fill_(own == SENTINEL, 0)
+        self.run(rank, own.data_ptr(), x, flags.clone(), (fused, pdl, oneshot, *scratch, *operands))
 
     def run(self, rank, own, x, flags, rest):
-        """Returns what the kernel stored: for each peer, and last for the multicast address."""
-        sent = own.new_full((self.world_size + 1, len(own)), SENTINEL)
-        *peers, multicast = (row.data_ptr() for row in sent)
-        peers[rank] = own.data_ptr()
-        table = torch.tensor(peers, device="cuda")
-        self.kernel(x, multicast, table.data_ptr(), peers[rank], flags, len(peers), rank, *rest)
-        return sent
+        *peers, multicast = (row.data_ptr() for row in self.sent)
+        peers[rank] = own
+        if own not in self.tables[rank]:
+            self.tables[rank][own] = torch.tensor(peers, device="cuda")
+        table = self.tables[rank][own].data_ptr()
+        self.kernel(x, multicast, table, own, flags, self.world_size, rank, *rest)
 
 
 def gpu_with_multicast(_device):

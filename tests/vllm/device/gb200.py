@@ -56,6 +56,12 @@ class StandInPlatform(Platform):
     def is_cuda(self):
         return asker_sees_a_gpu()
 
+    def is_cpu(self):
+        """vLLM 0.27 binds a drafter's KV cache only on platforms that it knows."""
+        if torch.compiler.is_compiling():  # which cannot look at frames
+            return False
+        return sys._getframe(1).f_code.co_name == "bind_kv_cache"
+
     @classmethod
     def get_device_capability(cls, device_id=0):
         major, minor = os.environ.get("STAND_IN_CAPABILITY", "10.0").split(".")

@@ -98,7 +98,9 @@ def test_its_logprobs_are_those_of_the_model_in_fp32(cold, arguments, host):
 def test_e_a_start_from_the_compile_cache_works(cold, folder, arguments, backend):
     warm = start_with_fiar(folder, arguments, backend)
     assert "Compiling a graph" in cold.log
-    assert "Compiling a graph" not in warm.log
+    assert "Directly load AOT compilation" in warm.log
+    if RELEASE >= (0, 35):  # 0.27 loads the target, and compiles the drafter under a new key
+        assert "Compiling a graph" not in warm.log
     assert_fused_at_both_widths(warm, backend)
     assert_same_logprobs(warm, cold)
 

@@ -11,6 +11,7 @@ from typing import Any, Self
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from fiar.backends.base import Backend, Norm, Site
 from fiar.backends.call import Call
@@ -27,6 +28,7 @@ from fiar.capacity.units import whole_number
 from fiar.cluster.council import Abandoned, Council, describe_by_rank
 from fiar.cluster.topology import locate
 from fiar.errors import PeerError, UsageError, name_ranks
+from fiar.ops import library, tracing
 
 logger = logging.getLogger("fiar")
 
@@ -85,7 +87,7 @@ class AllReduce:
             release_early=bool(release_early),
         )
         check_backend_name(backend, settings.batch_invariant)
-        self.rank, self.world_size = group.rank(), group.size()
+        self.group, self.rank, self.world_size = group, group.rank(), group.size()
 
         self._council = council = Council.of(group, timeout_s)
         places = council.gather(locate(self.device))
@@ -107,6 +109,7 @@ class AllReduce:
         self._lock = threading.Lock()
         self._failure: PeerError | None = None
         self._closed = False
+        self.name = library.register(self)
         if self.passed_over and self.rank == 0:
             reasons = "; ".join(f"not {name}: {why}" for name, why in self.passed_over.items())
             level = logging.INFO if self._backend or self.world_size == 1 else logging.WARNING
@@ -114,6 +117,8 @@ class AllReduce:
 
     def all_reduce(self, x: Tensor, *, out: Tensor | None = None) -> Tensor:
         """The sum of `x` over the ranks. `out` may be `x`."""
+        if is_dynamo_compiling():
+            return tracing.all_reduce(self.name, x, out)
         operands, call = self._look_up(x)
         if out is None:
             out = operands.new_output()
@@ -137,6 +142,10 @@ class AllReduce:
         The norm is scaled by `weight + weight_bias`. With `fp8_scale` it is then divided by that
         and returned as float8_e4m3fn. `out` and `residual_out` may each be `x` or `residual`.
         """
+        if is_dynamo_compiling():
+            return tracing.all_reduce_rmsnorm(
+                self.name, x, weight, residual, eps, weight_bias, out, residual_out, fp8_scale
+            )
         operands, call = self._look_up(x)
         if type(eps) is not float or not 0 <= eps < math.inf:
             eps = finite_number("eps", eps, 0)

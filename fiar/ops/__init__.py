@@ -1,0 +1,1 @@
+"""fiar's calls as torch.library operators, for compiled graphs. Eager calls do not use them."""

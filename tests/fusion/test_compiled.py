@@ -1,0 +1,93 @@
+"""Whole compilations, on real ranks."""
+
+from unittest import mock
+
+import pytest
+import torch
+from torch._dynamo.utils import counters
+
+import fiar.fusion
+from tests.fusion.models import Block, assert_close, llama, operands, summed
+from tests.support.ranks import run_ranks
+
+HIDDEN = 512
+
+
+def any_token_count(group, device):
+    """One graph, with direct calls, rewritten ones and torch's own, for every route."""
+    block = Block(llama, operands(hidden=HIDDEN, device=device)[2], 0.25)
+    demands = [fiar.Demand(HIDDEN, 8)]
+    ar = fiar.AllReduce(
+        group, demands, device=device, max_workspace_bytes="2MiB", cutoff_bytes="3MiB"
+    )
+
+    def model(x, residual):
+        first = ar.all_reduce(x[:, :8])  # needed last, so a scheduler would like to sink it
+        normed, residual = block(x, residual)
+        largest = summed(x[:, :16].float(), "max")
+        second, _ = ar.all_reduce_rmsnorm(x[:, :32], block.weight[:32])
+        return normed, residual, summed(x[:, :64]), second, largest, first
+
+    compiled, routes = torch.compile(model, fullgraph=True, dynamic=True), set()
+    with ar, torch.no_grad(), fiar.fusion.enable(ar) as fusion:
+        for tokens in 5, 2, 1500 if device == "cuda" else 40, 4000:
+            x = operands(tokens, seed=1 + group.rank(), hidden=HIDDEN, device=device)[0]
+            residual = operands(tokens, hidden=HIDDEN, device=device)[1]
+            with mock.patch.object(ar, "_run", wraps=ar._run) as calls:
+                results = compiled(x, residual)
+            assert [each.args[2].shape[1] for each in calls.call_args_list] == [8, HIDDEN, 32, 64]
+            assert_close(results, model(x, residual))
+            routes.add(ar.route(tokens, HIDDEN, x.dtype).kind)
+    assert routes >= {"oneshot", "chunked", "collective"}
+    assert counters["stats"]["unique_graphs"] == 1
+    return [str(each) for each in fusion.reports], counters["inductor"]["fxgraph_cache_hit"]
+
+
+def test_one_graph_serves_every_route_in_order(tmp_path):
+    reports = ["1 all-reduces fused with RMSNorm, 1 alone; 1 left: not a sum"]
+    env = {"TORCHINDUCTOR_FX_GRAPH_CACHE": "0"}
+    assert run_ranks(2, any_token_count, "cpu", env=env) == [(reports, 0)] * 2
+
+
+def through_the_cache(group, enabled):
+    x, residual, weight = operands()
+    with fiar.AllReduce(group, [fiar.Demand(64, 8)], device="cpu") as ar, torch.no_grad():
+        block = Block(llama, weight, 1e-5)
+        if enabled:
+            fiar.fusion.enable(ar)
+        assert_close(torch.compile(block, fullgraph=True)(x, residual), block(x, residual))
+        return counters["inductor"]["fxgraph_cache_hit"], ar.stats()["oneshot"]
+
+
+@pytest.mark.extended
+def test_the_pass_is_part_of_the_cache_key(tmp_path):
+    env = {"TORCHINDUCTOR_CACHE_DIR": str(tmp_path)}
+    runs = [run_ranks(1, through_the_cache, on, env=env)[0] for on in (False, True, True, False)]
+    assert runs == [(0, 0), (0, 1), (1, 1), (1, 0)]
+
+
+def in_cuda_graphs(group):
+    block = Block(llama, operands(hidden=HIDDEN, device="cuda")[2], 0.25)
+    with fiar.AllReduce(group, [fiar.Demand(HIDDEN, 8)]) as ar, torch.no_grad():
+
+        def model(x, residual):
+            normed, residual = block(x, residual)
+            return ar.all_reduce(normed), residual
+
+        fusion = fiar.fusion.enable(ar)
+        compiled = torch.compile(model, fullgraph=True, mode="reduce-overhead")
+        for step in range(6):
+            x = operands(seed=step + 10 * group.rank(), hidden=HIDDEN, device="cuda")[0]
+            residual = operands(seed=step, hidden=HIDDEN, device="cuda")[1]
+            before = ar.stats()
+            results = compiled(x, residual)
+            was_replayed = ar.stats() == before
+            assert_close(results, model(x, residual))
+        ar.check()
+    return was_replayed, fusion.reports[0].fused
+
+
+@pytest.mark.gpu
+def test_on_a_gpu():
+    env = {"TORCHINDUCTOR_FX_GRAPH_CACHE": "0", "TORCHINDUCTOR_COMPILE_THREADS": "1"}
+    assert run_ranks(2, in_cuda_graphs, device="cuda", env=env) == [(True, 1)] * 2

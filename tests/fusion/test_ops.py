@@ -1,0 +1,95 @@
+"""The operators, and AllReduce's methods as torch.compile traces them."""
+
+import gc
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import fiar
+from tests.fusion.models import operands
+
+
+def traced(function, **options):
+    return torch.compile(function, backend="aot_eager", **options)
+
+
+@pytest.mark.parametrize("form", ["sum", "fused", "no residual", "fp8", "strided", "tensor eps"])
+def test_opcheck(ar, form):
+    x, residual, weight = operands()
+    ops = torch.ops.fiar
+    fused, scale = ops.all_reduce_rmsnorm.default, torch.tensor([0.5])
+    operator, *arguments = {
+        "sum": (ops.all_reduce.default, x),
+        "fused": (fused, x, weight, residual, 1e-6, 1.0, None),
+        "no residual": (fused, x[None], weight, None, 1e-6, 0.0, None),
+        "fp8": (fused, x, weight, residual, 1e-6, 0.0, scale),
+        "strided": (fused, x.T.contiguous().T, weight, residual, 1e-6, 0.0, None),
+        "tensor eps": (ops.all_reduce_rmsnorm.tensor_eps, x, weight, None, scale[0], 0.0, None),
+    }[form]
+    results = torch.library.opcheck(operator, (*arguments, ar.name))
+    assert set(results.values()) == {"SUCCESS"}
+
+
+def test_eager_calls_do_not_pass_through_the_dispatcher(ar):
+    class Forbid(TorchDispatchMode):
+        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+            assert operator.namespace != "fiar"
+            return operator(*args, **(kwargs or {}))
+
+    x, residual, weight = operands()
+    with Forbid():
+        ar.all_reduce_rmsnorm(ar.all_reduce(x), weight, residual)
+        with pytest.raises(AssertionError):
+            torch.ops.fiar.all_reduce(x, ar.name)
+
+
+def test_outputs_may_be_the_inputs(ar):
+    def step(x, residual, weight):
+        ar.all_reduce(x, out=x)
+        ar.all_reduce_rmsnorm(x, weight, residual, 0.5, 1, out=x, residual_out=residual)
+
+    eager, compiled = operands(), operands()
+    compiled[2].requires_grad_()  # as a module's weight does
+    step(*eager)
+    traced(step, fullgraph=True)(*compiled)
+    assert all(map(torch.equal, eager, compiled))
+    assert not torch.equal(eager[0], operands()[0])
+
+
+def test_unused_and_repeated_calls_are_all_made(ar):
+    def calls(x):
+        ar.all_reduce(x)
+        return ar.all_reduce(x) + ar.all_reduce(x)
+
+    before = sum(ar.stats().values())
+    traced(calls, fullgraph=True)(operands()[0])
+    assert sum(ar.stats().values()) == before + 3
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda ar, x, w: ar.all_reduce(x, out=x.float()), "out has dtype"),
+        (lambda ar, x, w: ar.all_reduce(x.int()), "x has dtype"),
+        (lambda ar, x, w: ar.all_reduce(x * w), "x requires grad"),
+        (lambda ar, x, w: ar.all_reduce_rmsnorm(x, w[1:]), "weight has shape"),
+        (lambda ar, x, w: ar.all_reduce_rmsnorm(x, w, out=x, residual_out=x), "overlap"),
+    ],
+)
+def test_bad_arguments_are_named(ar, call, message):
+    x, _, weight = operands()
+    with pytest.raises(fiar.UsageError, match=message):
+        traced(call)(ar, x, weight.requires_grad_())
+
+
+def test_a_graph_that_outlives_its_object_says_so(ar):
+    other = fiar.AllReduce(ar.group, [fiar.Demand(64, 8)], device="cpu")
+    name = other.name
+    other.close()
+    with pytest.raises(fiar.UsageError, match="closed"):
+        torch.ops.fiar.all_reduce(operands()[0], name)
+    del other
+    gc.collect()
+    with pytest.raises(fiar.UsageError, match="Keep the object"):
+        torch.ops.fiar.all_reduce(operands()[0], name)

@@ -15,7 +15,7 @@ from torch.fx.node import map_arg
 
 from fiar.allreduce import AllReduce
 from fiar.backends.operands import DTYPES
-from fiar.fusion.norms import RmsNorm, aten, find_norms, has_shape, is_call, value
+from fiar.fusion.norms import CAST, RmsNorm, aten, find_norms, has_shape, is_call, value
 from fiar.ops.library import ALL_REDUCE, FUSED, FUSED_TENSOR_EPS
 
 _SUM = torch.ops._c10d_functional.all_reduce.default
@@ -98,6 +98,7 @@ def _feeds(source: Node) -> Iterator[tuple[list[Node], Node | None]]:
 def _try_to_fuse(norm: RmsNorm, path: list[Node], residual: Node | None, name: str) -> bool:
     graph, source, sum_node = norm.source.graph, norm.source, path[-1]
     pattern = {*path, *norm.inner, norm.result}
+    pattern |= {cast for cast in source.users if is_call(cast, CAST) and {*cast.users} <= pattern}
     if any(user not in pattern for node in (*path[1:], *norm.inner) for user in node.users):
         return False
     if norm.weight is None and not isinstance(value(source).shape[-1], int):

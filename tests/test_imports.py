@@ -12,7 +12,7 @@ ROOT = Path(__file__).parents[1]
 TABLE = (ROOT / "docs/architecture.md").read_text().split("## Packages")[1].split("## ")[0]
 LAYERS = re.findall(r"^\| `(\w+)` \|", TABLE, re.MULTILINE)
 MODULES = [path for path in (ROOT / "fiar").rglob("*.py") if path.parent != ROOT / "fiar"]
-MODULES += [ROOT / "fiar/allreduce.py", ROOT / "fiar/errors.py"]
+MODULES += [ROOT / f"fiar/{name}.py" for name in ("allreduce", "files", "errors")]
 
 
 def imported_names(path):

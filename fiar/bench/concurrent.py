@@ -38,7 +38,11 @@ def give_each_stream_a_queue() -> None:
 
 
 class LocalRanks:
-    """fiar's GPU workspaces for several ranks of this process, each with a stream of its own."""
+    """fiar's GPU workspaces for several ranks of this process, each with a stream of its own.
+
+    The GPU is divided into `shares_a_rank` parts a rank, and a grid takes one. Grids of different
+    shapes do not pack tightly, and those that start early under PDL hold their SMs too.
+    """
 
     def __init__(
         self,
@@ -49,6 +53,7 @@ class LocalRanks:
         timeout_s: float,
         multicast: Sequence[int] | None = None,
         pdl: bool = False,
+        shares_a_rank: int = 1,
     ) -> None:
         device, size = streams[0].device, len(streams)
         stride = round_up(workspace_bytes(module, buffer_bytes), 512)
@@ -67,7 +72,7 @@ class LocalRanks:
                         timeout_s=timeout_s,
                         pdl=pdl,
                         release_early=pdl,
-                        gpu_share=size * (3 if pdl else 1),  # early grids hold their SMs too
+                        gpu_share=size * shares_a_rank,
                     )
                 )
 

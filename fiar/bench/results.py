@@ -6,6 +6,8 @@ from typing import Any, Protocol
 
 from fiar.capacity import element_bytes
 
+DEFAULT_TOKENS = (1, 2, 4, 8, 16, 32, 64, 128, 256)
+
 Row = dict[str, Any]
 OnProgress = Callable[[int, int], None]  # (sizes done, sizes in all)
 

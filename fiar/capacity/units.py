@@ -10,6 +10,7 @@ KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
 MAX_BYTES = 1 << 40
 
 _ELEMENT_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4}
+DTYPE_NAMES = tuple(_ELEMENT_BYTES)
 _DTYPE_ALIASES = {
     "bf16": "bfloat16",
     "fp16": "float16",
@@ -61,6 +62,16 @@ def parse_bytes(size: str | int | float, name: str = "a size") -> int:
     if not 1 <= size_bytes <= MAX_BYTES:
         raise UsageError(f"{name} must be from 1 byte to {format_bytes(MAX_BYTES)}, not {size!r}")
     return size_bytes
+
+
+def parse_capability(capability: object) -> tuple[int, int]:
+    """A GPU's compute capability, from 9.0, (10, 0), '10.0a' or 'sm_100'."""
+    text = ".".join(map(str, capability)) if isinstance(capability, tuple) else str(capability)
+    pattern = r"sm_?(\d\d?)(\d)[af]?|(1\d|[1-9])(?:\.(\d)[af]?)?"
+    match = re.fullmatch(pattern, text.strip().lower(), re.ASCII)
+    if not match:
+        raise UsageError(f"capability must look like 9.0, 10.0 or sm_100, not {capability!r:.60}")
+    return int(match[1] or match[3]), int(match[2] or match[4] or 0)
 
 
 def format_bytes(size_bytes: int) -> str:

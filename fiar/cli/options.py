@@ -11,6 +11,8 @@ from fiar.errors import UsageError
 
 MAX_COUNT = 1 << 31
 MAX_LOCAL_RANKS = 256
+MAX_HIDDEN = 1 << 17
+BACKENDS = (*LAYOUTS, "collective")
 
 
 class Parsed(click.ParamType):
@@ -35,11 +37,20 @@ def parse_count(text: str) -> int:
     return count
 
 
+def _parse_hidden(text: str) -> int:
+    if (hidden := parse_count(text)) > MAX_HIDDEN:
+        raise UsageError(f"at most {MAX_HIDDEN}")
+    return hidden
+
+
 COUNT = Parsed("n", parse_count)
 SIZE = Parsed("size", parse_bytes)
 DTYPE = Parsed("dtype", dtype_name)
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON and nothing else.")
+hidden_option = click.option(
+    "--hidden", type=Parsed("n", _parse_hidden), default=7168, show_default=True, help="The width."
+)
 dtype_option = click.option(
     "--dtype", type=DTYPE, default="bfloat16", show_default=True, help="bf16, fp16 or fp32."
 )
@@ -94,7 +105,7 @@ def rank_options(function: Callable[..., None]) -> Callable[..., None]:
 
 backend_option = click.option(
     "--backend",
-    type=click.Choice(["auto", *LAYOUTS, "collective"], case_sensitive=False),
+    type=click.Choice(["auto", *BACKENDS], case_sensitive=False),
     default="auto",
     show_default=True,
 )

@@ -2,7 +2,6 @@
 
 import json
 import os
-import secrets
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
@@ -13,6 +12,7 @@ from fiar.capacity import LAYOUTS
 from fiar.capacity.units import MAX_BYTES, MIB
 from fiar.cluster.topology import Place, why_no_multicast, why_no_peer_mapping
 from fiar.errors import UsageError
+from fiar.files import write_json
 
 FORMAT, VERSION = "fiar-profile", 1
 MAX_FILE_BYTES = MIB
@@ -59,19 +59,7 @@ def describe_topology(places: Sequence[Place]) -> dict[str, Any]:
 
 
 def save_profile(profile: Profile, path: Path) -> None:
-    """Readers see the old file or the new one, never a part."""
-    document = {"format": FORMAT, "version": VERSION, **asdict(profile)}
-    path = path.resolve()  # write through a link, not over it
-    partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}")
-    try:
-        with partial.open("x") as file:
-            file.write(json.dumps(document, indent=2) + "\n")
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    except OSError as error:
-        partial.unlink(missing_ok=True)
-        raise UsageError(f"cannot write profile {path}: {error.strerror}") from error
+    write_json({"format": FORMAT, "version": VERSION, **asdict(profile)}, path, "profile")
 
 
 def load_profile(path: str | os.PathLike[str]) -> Profile:

@@ -4,13 +4,12 @@ Padding comes first: attention metadata is built for the padded batch, and the a
 padded token count under FULL and PIECEWISE graphs alike.
 """
 
-import re
 from bisect import bisect_left
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from fiar.capacity.units import whole_number
+from fiar.capacity.units import parse_capability, whole_number
 from fiar.errors import UsageError
 from fiar.serving import padding_graphs, padding_sizes
 from fiar.serving.padding_graphs import GRAPH_MODES, ROLES, Graphs
@@ -76,7 +75,7 @@ class Dispatcher:
         longest = MAX_COUNT if max_model_len is None else _count("max_model_len", max_model_len)
         self._graphs = self._capture(
             graph_mode,
-            _capability_major(capability),
+            parse_capability(capability)[0],
             longest,
             _sizes("capture_sizes", capture_sizes, self._limits.tokens),
             _sizes("prefill_token_sizes", prefill_token_sizes, self._limits.tokens),
@@ -216,11 +215,3 @@ def _choice(name: str, value: object, choices: Sequence[str]) -> str:
         if choice.lower() == str(value).strip().lower():
             return choice
     raise UsageError(f"{name} must be one of {', '.join(choices)}, not {value!r:.60}")
-
-
-def _capability_major(capability: object) -> int:
-    text = ".".join(map(str, capability)) if isinstance(capability, tuple) else str(capability)
-    match = re.fullmatch(r"(?:sm_?)(\d\d?)\d[af]?|(1\d|[1-9])(?:\.\d[af]?)?", text.strip().lower())
-    if not match:
-        raise UsageError(f"capability must look like 9.0, 10.0 or sm_100, not {capability!r:.60}")
-    return int(match[1] or match[2])

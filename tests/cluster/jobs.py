@@ -113,9 +113,9 @@ def finish(job, status=0, timeout_s=400):
     return out, err
 
 
-def run(command, variables, status=0):
+def run(command, variables, status=0, timeout_s=400):
     with started(command, variables) as job:
-        return finish(job, status)
+        return finish(job, status, timeout_s)
 
 
 def _stat(pid):

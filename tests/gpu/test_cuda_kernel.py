@@ -10,6 +10,7 @@ import torch
 
 from fiar import PeerError
 from fiar.backends.base import Norm
+from fiar.backends.cuda_launcher import initialise
 from fiar.bench import cases
 from fiar.bench.graphs import capture, replay_us
 from tests.gpu.streams import Step, is_clean, launch_all, local_ranks, rank_streams, run
@@ -44,7 +45,7 @@ def test_mixed_sequences_follow_the_recipe(world_size):
 
 @pytest.mark.parametrize("pdl", [False, True])
 def test_a_row_has_the_same_bits_in_any_batch_and_strategy(pdl):
-    local = local_ranks(2, pdl=pdl)
+    local = local_ranks(2, pdl=pdl, shares_a_rank=3 if pdl else 1)
     whole = Problem.make(2, 600, 7168, torch.bfloat16)
     steps = [
         Step(local, Problem(whole.inputs[:, :n], whole.residual[:n], whole.weight), strategy)
@@ -102,10 +103,18 @@ def test_a_rank_that_never_launches_is_named_and_the_gpu_stays_usable(strategy, 
     again.assert_right()
 
 
+def upload(local, graphs):
+    """A graph's first launch may wait for the GPU, so it is made while no kernel waits for it."""
+    local.memory[:, 2 * BUFFER_BYTES] = 1  # Control.failed
+    for graph in graphs:
+        graph.replay()
+    initialise(local.memory, BUFFER_BYTES)
+
+
 def test_soak_with_random_delays():
     """FIAR_SOAK_CALLS sets its length."""
     calls, chance = int(os.environ.get("FIAR_SOAK_CALLS", "20000")), random.Random(1)
-    local, streams = local_ranks(8), rank_streams()[:8]
+    local, streams = local_ranks(8, timeout_s=5, shares_a_rank=2), rank_streams()[:8]
     shapes = [
         (chance.choice([1, 1, 2, 3, 4, 7, 9, 16, 56]), chance.choice([8, 512, 1000, 4096, 7168]))
         for _ in range(251)
@@ -134,13 +143,16 @@ def test_soak_with_random_delays():
     torch.cuda._sleep(1)
     torch.cuda.synchronize()
     graphs = [[capture(partial(all_calls, r), streams[r]) for _ in range(4)] for r in range(8)]
+    upload(local, [graph for each in graphs for graph in each])
     replay_us([each[0] for each in graphs], streams)
+    local.launchers[0].check()
     for case, shape, output in zip(work, shapes, outputs, strict=True):
         assert case.wrong(output[0, 0].view(shape), output[0, 1].view(shape), exact=True) == 0
     expected, wrong = as_bits(results[0]).clone(), torch.zeros((), dtype=torch.bool, device=gpu)
     for _ in range(-(-calls // len(shapes))):
         results.fill_(torch.nan)
         replay_us([chance.choice(each) for each in graphs], streams)
+        local.launchers[0].check()
         wrong |= (as_bits(results) != expected).any()
     assert not wrong
     assert is_clean(local, BUFFER_BYTES)

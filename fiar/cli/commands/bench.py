@@ -1,6 +1,5 @@
 """`fiar bench`: fiar and its peers, timed side by side, with every row checked."""
 
-import os
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
@@ -8,7 +7,7 @@ from typing import Any
 
 import click
 
-from fiar.bench.results import Sweep
+from fiar.bench.results import DEFAULT_TOKENS, Sweep
 from fiar.capacity import element_bytes, format_bytes
 from fiar.capacity.units import GIB
 from fiar.cli.options import (
@@ -21,10 +20,10 @@ from fiar.cli.options import (
 )
 from fiar.cli.output import print_json, printable
 from fiar.errors import UsageError
+from fiar.files import require_writable
 
 MAX_INPUT_BYTES = GIB
-_DEFAULT_TOKENS = (1, 2, 4, 8, 16, 32, 64, 128, 256)
-_PROFILE_TOKENS = (*_DEFAULT_TOKENS, 512, 1024, 2048)
+_PROFILE_TOKENS = (*DEFAULT_TOKENS, 512, 1024, 2048)
 _COLUMNS = "{:>8} {:>7} {:<6} {:<20} {:<10} {:>10} {:>8} {:>8} {:>7} {:>8} {:>8}"
 _FILE = click.Path(dir_okay=False, path_type=Path)
 
@@ -80,7 +79,7 @@ def command(
 ) -> None:
     """Time the fused all-reduce + RMSNorm against every peer that can run here."""
     sweep = Sweep(
-        tokens=tokens or (_PROFILE_TOKENS if save_profile else _DEFAULT_TOKENS),
+        tokens=tokens or (_PROFILE_TOKENS if save_profile else DEFAULT_TOKENS),
         hidden=hidden or (7168,),
         dtype=dtype,
         modes=(mode,) if mode else ("eager", "graph"),
@@ -140,8 +139,7 @@ def _refuse_bad_sweep(sweep: Sweep, method: str, tp: int | None, save_profile: P
 def _refuse_bad_files(plot: Path | None, save_profile: Path | None) -> None:
     """Now, and not after minutes of measuring."""
     for path in filter(None, (plot, save_profile)):
-        if not os.access(path.resolve().parent, os.W_OK):
-            raise UsageError(f"cannot write {path}: its folder is missing or read-only")
+        require_writable(path)
     if plot and plot.suffix.lower() not in (".png", ".svg", ".pdf"):
         raise UsageError(f"--plot must end in .png, .svg or .pdf, not {plot.name!r}")
     if plot and not find_spec("matplotlib"):

@@ -6,20 +6,19 @@ from typing import Any
 import click
 
 from fiar.capacity import format_bytes
+from fiar.capacity.units import DTYPE_NAMES
 from fiar.cli.options import (
-    COUNT,
     DTYPE,
     SIZE,
     ListCommand,
     backend_option,
+    hidden_option,
     json_option,
     rank_options,
 )
 from fiar.cli.output import print_json, print_table, printable
 from fiar.cluster import launchers
 from fiar.errors import PeerError, SetupError
-
-MAX_HIDDEN = 1 << 17
 
 
 @click.command(
@@ -30,7 +29,7 @@ MAX_HIDDEN = 1 << 17
 )
 @rank_options
 @backend_option
-@click.option("--hidden", type=COUNT, default=7168, show_default=True, help="The width.")
+@hidden_option
 @click.option("--dtype", "dtypes", type=DTYPE, multiple=True, help="[default: bf16 fp16 fp32]")
 @click.option("--max-workspace", type=SIZE, help="A cap on the workspace, such as 2MiB.")
 @json_option
@@ -45,8 +44,6 @@ def command(
     as_json: bool,
 ) -> None:
     """Run the fused all-reduce + RMSNorm, check every element, and time it."""
-    if hidden > MAX_HIDDEN:
-        raise click.BadParameter(f"at most {MAX_HIDDEN}", param_hint="--hidden")
     from fiar.bench.selfcheck import run_check
     from fiar.cli.ranks import run_on_ranks
 
@@ -54,7 +51,7 @@ def command(
         run_check,
         backend=backend,
         hidden=hidden,
-        dtypes=dtypes or ("bfloat16", "float16", "float32"),
+        dtypes=dtypes or DTYPE_NAMES,
         max_workspace_bytes=max_workspace,
         timeout_s=timeout_s,
     )

@@ -5,12 +5,10 @@ from typing import Any
 
 import click
 
-from fiar.capacity import LAYOUTS
-from fiar.cli.options import ListCommand, json_option, rank_options
+from fiar.cli.options import BACKENDS, ListCommand, json_option, rank_options
 from fiar.cli.output import print_json, print_table, printable
 from fiar.errors import name_ranks
 
-_BACKENDS = (*LAYOUTS, "collective")
 _TITLES = {"flashinfer": "FlashInfer", "vllm": "vLLM", "cxx": "C++"}
 
 
@@ -23,7 +21,7 @@ _TITLES = {"flashinfer": "FlashInfer", "vllm": "vLLM", "cxx": "C++"}
 @click.option(
     "--backend",
     "backends",
-    type=click.Choice(_BACKENDS, case_sensitive=False),
+    type=click.Choice(BACKENDS, case_sensitive=False),
     multiple=True,
     help="Try only these. FlashInfer's can take minutes to compile.  [default: all]",
 )
@@ -42,7 +40,7 @@ def command(
     from fiar.bench.diagnosis import diagnose
     from fiar.cli.ranks import run_on_ranks
 
-    job = partial(diagnose, backends=[*dict.fromkeys(backends or _BACKENDS)], timeout_s=timeout_s)
+    job = partial(diagnose, backends=[*dict.fromkeys(backends or BACKENDS)], timeout_s=timeout_s)
     report, should_print = run_on_ranks(job, nproc, device, timeout_s)
     if should_print:
         (print_json if as_json else _print_for_people)(report)

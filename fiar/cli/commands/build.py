@@ -1,0 +1,61 @@
+"""`fiar build`: compiles the kernels ahead, as for a container image."""
+
+import click
+
+from fiar.capacity import CudaLayout
+from fiar.capacity.units import parse_capability
+from fiar.cli.options import COUNT, ListCommand, Parsed, json_option
+from fiar.cli.output import print_json, printable
+from fiar.errors import UsageError
+
+_OLDEST_CAPABILITY = (8, 0)  # bfloat16
+
+
+@click.command(
+    "build",
+    cls=ListCommand,
+    epilog="\b\nExample:\n  FIAR_CACHE_DIR=/opt/fiar fiar build --tp 4 8 --capability 10.0",
+)
+@click.option("--tp", type=COUNT, multiple=True, help="World sizes to build the GPU kernel for.")
+@click.option(
+    "--capability",
+    "capabilities",
+    type=Parsed("x.y", parse_capability),
+    multiple=True,
+    help="Compute capabilities: 9.0 for Hopper, 10.0 for GB200.  [default: this host's GPUs]",
+)
+@json_option
+def command(tp: tuple[int, ...], capabilities: tuple[tuple[int, int], ...], as_json: bool) -> None:
+    """Compile the CPU kernel, and with --tp the GPU kernel, into the cache. It needs no GPU."""
+    if capabilities and not tp:
+        raise UsageError("--capability goes with --tp: the GPU kernel is built for a world size")
+    for world_size in tp:
+        CudaLayout(world_size)  # refuses a size that the kernel does not take
+    if tp and min(capabilities := capabilities or _local_capabilities()) < _OLDEST_CAPABILITY:
+        raise UsageError("--capability must be 8.0 or more")
+    from fiar.kernels import loader
+
+    built: list[dict[str, object]] = [
+        {"kernel": "host", "tp": None, "capability": None, "path": str(loader.build_host())}
+    ]
+    for major, minor in dict.fromkeys(capabilities):
+        for world_size in dict.fromkeys(tp):
+            path = loader.build_cuda(world_size, (major, minor))
+            capability = f"{major}.{minor}"
+            built.append(
+                {"kernel": "cuda", "tp": world_size, "capability": capability, "path": str(path)}
+            )
+    if as_json:
+        print_json(built)
+        return
+    for each in built:
+        target = f" for TP{each['tp']} on {each['capability']}" if each["tp"] else ""
+        click.echo(printable(f"{each['kernel']}{target}: {each['path']}"))
+
+
+def _local_capabilities() -> tuple[tuple[int, int], ...]:
+    import torch
+
+    if not torch.cuda.is_available():
+        raise UsageError("there is no GPU to ask. Give --capability, such as 10.0 for GB200")
+    return tuple(map(torch.cuda.get_device_capability, range(torch.cuda.device_count())))

@@ -1,0 +1,102 @@
+import json
+import os
+import sys
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+from click.testing import CliRunner
+
+from fiar import AllReduce, PeerError
+from fiar.bench import report, soak
+from fiar.bench.results import Sweep
+from fiar.cli.main import main
+from tests.cluster import jobs
+from tests.support.ranks import run_ranks
+
+CPU = torch.device("cpu")
+
+
+def test_report_covers_every_backend(tmp_path):
+    path = tmp_path / "my report.json"
+    command = [*jobs.FIAR, "report", "--nproc=2", "--soak=0.2", "--hidden=64", path]
+    out, _ = jobs.run(command, jobs.environment())
+    saved = json.loads(path.read_text())
+    assert (saved["ok"], saved["unfinished"], saved["version"]) == (True, None, 1)
+    assert len(saved["doctor"]["backends"]) == 5
+    assert list(saved["check"]) == list(saved["soak"]) == ["host", "collective"]
+    assert {row["implementation"] for row in saved["bench"]["rows"]} == {"fiar-host", "gloo+norm"}
+    assert "not usable: it needs a GPU" in out and f"OK. Saved {path}" in out
+
+
+def report_until_the_soak_fails(group, path):
+    with (
+        mock.patch.object(report, "run_soak", side_effect=PeerError("rank 1 died", [1])),
+        pytest.raises(PeerError),
+    ):
+        sweep = Sweep((1,), (64,), "bfloat16")
+        report.run_report(group, CPU, path=path, backends=["host"], sweep=sweep, soak_s=0)
+
+
+def test_a_report_that_is_cut_short_keeps_what_it_found(tmp_path):
+    run_ranks(2, report_until_the_soak_fails, tmp_path / "report")
+    saved = json.loads((tmp_path / "report").read_text())
+    assert (saved["ok"], saved["error"]) == (False, "rank 1 died")
+    assert saved["unfinished"] == "the soak of host"
+    assert saved["check"]["host"]["ok"]
+
+
+def soak_with_one_bad_element(group):
+    original, calls = AllReduce.all_reduce_rmsnorm, iter(range(10**9))
+
+    def faulty(*args, **options):
+        _, residual = original(*args, **options)
+        if next(calls) == 30 and group.rank() == 1:  # after the first round
+            residual[0, 0] += 1
+
+    with mock.patch.object(AllReduce, "all_reduce_rmsnorm", faulty):
+        return soak.run_soak(group, CPU, backend="host", hidden=64, duration_s=3, timeout_s=200)
+
+
+def test_the_soak_finds_one_bad_element_on_one_rank():
+    first, second = run_ranks(2, soak_with_one_bad_element)
+    assert first == second and first["wrong"] > 0
+
+
+def test_a_report_with_no_folder_is_refused(tmp_path):
+    command = [*jobs.FIAR, "report", tmp_path / "missing/report.json"]
+    assert "its folder is missing" in jobs.run(command, jobs.environment(), 2)[1]
+
+
+def test_what_build_leaves_needs_no_compiler(tmp_path):
+    env = jobs.environment(FIAR_CACHE_DIR=str(tmp_path))
+    targets = ["--tp", "8", "--capability", "9.0", "sm_100", "--json"]
+    built = json.loads(jobs.run([*jobs.FIAR, "build", *targets], env)[0])
+    assert [each["capability"] for each in built] == [None, "9.0", "10.0"]
+    for each, name in zip(built[1:], [b"sm_90", b"sm_100"], strict=True):
+        assert name in Path(each["path"]).read_bytes()
+    program = (
+        "import fiar, fiar.kernels.loader as loader; print(loader.build_cuda(8, (10, 0)));"
+        "fiar.AllReduce(fiar.init(), [fiar.Demand(64, 8)], backend='host')"
+    )
+    env |= {"CXX": "absent", "CUDA_HOME": os.devnull}
+    assert built[2]["path"] in jobs.run([sys.executable, "-c", program], env)[0]
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("build --capability 9.0", "goes with --tp"),
+        ("build --tp 1 --capability 9.0", "2 to 72"),
+        ("build --tp 8 --capability hopper", "must look like"),
+        ("build --tp 8 --capability 7.5", "8.0 or more"),
+        ("report", "FILE"),
+        ("report .", "is a directory"),
+        ("report --soak -1 r.json", "--soak"),
+    ],
+)
+def test_bad_input(line, message):
+    result = CliRunner().invoke(main, line.split())
+    assert result.exit_code == 2
+    assert message in result.stderr

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers.distributed import DistributedConfig
 
 import fiar
 from fiar.fusion import FusionPass
@@ -42,7 +43,11 @@ def main() -> None:
 
     group = fiar.init(device="cpu")
     tokenizer = AutoTokenizer.from_pretrained(options.model)
-    model = AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32, tp_plan="auto")
+    model = AutoModelForCausalLM.from_pretrained(
+        options.model,
+        dtype=torch.float32,
+        distributed_config=DistributedConfig(tp_size=group.size()),
+    )
     demands = [fiar.Demand(model.config.hidden_size, 256, torch.float32)]
     with fiar.AllReduce(group, demands, device="cpu") as ar:
         fusion = FusionPass(ar)

@@ -19,18 +19,23 @@ apt_install() {
         apt-get install -qq -y --no-install-recommends "${missing[@]}" >/dev/null
 }
 
-# enter_environment FOLDER PYTHON REQUIREMENT...: makes or updates it with uv, and activates it.
-enter_environment() {
-    local folder=$1 python=$2 uv=.venv-tools/bin/uv
-    shift 2
-    if [[ ! -x $uv ]]; then
+uv() {
+    if [[ ! -x .venv-tools/bin/uv ]]; then
         python3 -m venv .venv-tools
         .venv-tools/bin/pip install --quiet --disable-pip-version-check uv
     fi
-    [[ -x $folder/bin/python ]] || "$uv" venv --quiet --python "$python" "$folder"
+    .venv-tools/bin/uv "$@"
+}
+
+# enter_environment FOLDER PYTHON REQUIREMENT...: makes or updates it with uv, and activates it.
+enter_environment() {
+    local folder=$1 python=$2
+    shift 2
+    [[ -x $folder/bin/python ]] || uv venv --quiet --python "$python" "$folder"
     echo "Setting up $folder. The first time, this downloads several GB." >&2
-    "$uv" pip install --quiet --compile-bytecode --python "$folder" "$@"
-    export VIRTUAL_ENV=$PWD/$folder PATH=$PWD/$folder/bin:$PATH
+    uv pip install --quiet --compile-bytecode --python "$folder" "$@"
+    VIRTUAL_ENV=$(realpath "$folder")
+    export VIRTUAL_ENV PATH=$VIRTUAL_ENV/bin:$PATH
 }
 
 # Everything that the default tests use. FlashInfer comes at the release that vLLM pins.

@@ -1,4 +1,4 @@
-"""The manual's links lead somewhere, and the examples of its core pages run as printed."""
+"""The manual's links lead somewhere, and its examples run as printed."""
 
 import os
 import re
@@ -10,12 +10,21 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+# These pages' blocks need launchers, models or a GPU, and are run beside the tests that have them.
+RUN_ELSEWHERE = {
+    "attention": "tests/attention",
+    "launching": "tests/cluster/test_docs.py",
+    "planning": "tests/serving/test_docs.py",
+    "troubleshooting": "tests/cluster/test_docs.py",
+    "vllm": "tests/vllm/test_launch.py",
+}
+NOT_HERE = "scripts/", "FIAR_VLLM=1 vllm serve"  # .ci/run runs the first; the second needs 8 GPUs
 EXAMPLES = [
-    pytest.param(kind, code, id=f"{page}-{index}")
-    for page in ("api", "capacity", "cli")
-    for index, (kind, code) in enumerate(
-        re.findall(r"```(\w+)\n(.*?)```", (ROOT / f"docs/{page}.md").read_text(), re.DOTALL)
-    )
+    pytest.param(kind, code, id=f"{page.stem}-{index}", marks=pytest.mark.extended)
+    for page in PAGES
+    if page.stem not in RUN_ELSEWHERE
+    for index, (kind, code) in enumerate(re.findall(r"```(\w+)\n(.*?)```", page.read_text(), re.S))
+    if not code.startswith(NOT_HERE)
 ]
 
 
@@ -24,7 +33,8 @@ def test_example(kind, code, tmp_path):
     script, _, shown = (
         code.removeprefix("$ ").partition("\n") if kind == "console" else (code, "", "")
     )
-    command = [sys.executable if kind == "python" else "bash", "-c", script]
+    (tmp_path / "example").write_text(script)
+    command = [sys.executable if kind == "python" else "bash", "example"]
     env = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
     env["CUDA_VISIBLE_DEVICES"] = ""  # they must hold on a laptop
     done = subprocess.run(

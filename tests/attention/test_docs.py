@@ -1,4 +1,4 @@
-"""Runs the manual's `python` blocks. Those marked `py` are fragments that need a GPU."""
+"""Runs the manual's `python` blocks. Those marked `py` need a GPU: see test_kernels_gpu.py."""
 
 import pathlib
 import re

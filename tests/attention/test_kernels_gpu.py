@@ -1,13 +1,17 @@
 """Attention outputs on a real GPU: wrong with the stock set-up, right with fiar's."""
 
+import re
+
 import flashinfer
 import pytest
 import torch
 
+import fiar.attention
 from fiar import FiarError, UsageError
 from fiar.attention import Workspaces, get_workspaces, guard_staging
 from tests.attention import plans
 from tests.attention.plans import HEAD_DIM, KV_HEADS, PAGE, QO_HEADS, SHAPE
+from tests.attention.test_docs import MANUAL
 
 pytestmark = pytest.mark.gpu
 POOL_PAGES = 256
@@ -120,6 +124,23 @@ def test_xqa_after_a_wrapper_kernel(real_gpu, shared):
     assert wrong > 0.5 if shared else wrong == 0
     if not shared:
         spaces.check(xqa=True)
+
+
+def test_the_manuals_fragments(real_gpu):
+    fenced, workspaces = re.findall(r"```py\n(.*?)```", MANUAL, re.DOTALL)
+    query, cache, table = make_batch(requests=4, pages=512)
+    names = {"fiar": fiar, "flashinfer": flashinfer, "query": query, "kv_cache": cache}
+    names |= zip(["qo_heads", "kv_heads", "head_dim", "page_size"], SHAPE, strict=True)
+    names |= zip(["indptr", "indices", "last_page_len"], page_tables(table, 512), strict=True)
+    names |= {
+        "block_table": table,
+        "seq_lens": plans.ints([512 * PAGE] * len(table), "cuda"),
+        "max_seq_len": 512 * PAGE,
+        "pinned_indptr": torch.zeros_like(names["indptr"]).pin_memory(),
+    }
+    exec(workspaces + fenced, names)
+    for output in names["output"], names["wrapper"].run(query, cache):
+        assert wrong_share(output, attention_in_torch(query, cache, table)) == 0
 
 
 def test_each_stream_has_its_own_workspaces(real_gpu):

@@ -20,7 +20,7 @@ from flashinfer import comm
 from flashinfer.comm import trtllm_mnnvl_ar
 
 import fiar
-from fiar.backends import cuda, selection
+from fiar.backends import selection, symmetric
 from fiar.cluster import topology
 from tests.gpu.mnnvl_relay import Wire, gpu_with_multicast
 from tests.support.ranks import run_threads
@@ -46,14 +46,14 @@ def set_up(backend: str, stack: ExitStack) -> tuple[fiar.AllReduce, torch.Tensor
     allocator = SimpleNamespace(
         empty_strided_p2p=lambda size, _, dtype, device: torch.empty(size, dtype=dtype).to(device)
     )
-    symmetric = SimpleNamespace(_SymmetricMemory=allocator, rendezvous=rendezvous)
+    plain_memory = SimpleNamespace(_SymmetricMemory=allocator, rendezvous=rendezvous)
 
     def rank(group: Any) -> tuple[fiar.AllReduce, torch.Tensor]:
         return fiar.AllReduce(group, [fiar.Demand(HIDDEN, TOKENS)], backend=backend), local.memory
 
     with (
         mock.patch.object(trtllm_mnnvl_ar, "McastGPUBuffer", allocate),
-        mock.patch.object(cuda, "symmetric_memory", symmetric),
+        mock.patch.object(symmetric, "symmetric_memory", plain_memory),
         mock.patch.object(topology, "find_gpu", gpu_with_multicast),
         mock.patch.object(selection, "_self_test"),
     ):

@@ -204,6 +204,10 @@ class AllReduce:
         self.close()
 
     @property
+    def closed(self) -> bool:
+        return self._closed
+
+    @property
     def implementation(self) -> Backend | None:
         """The live backend, for fiar's own integrations. It is not part of the stable API."""
         return self._backend

@@ -3,6 +3,7 @@
 import json
 import os
 import secrets
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +12,11 @@ from fiar.errors import UsageError
 
 def require_writable(path: Path) -> None:
     """For before minutes of measuring, not after."""
-    if not os.access(path.resolve().parent, os.W_OK):
+    folder = path.resolve().parent
+    if not (os.path.isdir(folder) and os.access(folder, os.W_OK)):
         raise UsageError(f"cannot write {path}: its folder is missing or read-only")
+    if os.path.exists(path) and not os.path.isfile(path):  # replacing would remove a device or pipe
+        raise UsageError(f"cannot write {path}: it is not a regular file")
 
 
 def write_json(document: Any, path: Path, what: str) -> None:
@@ -26,5 +30,6 @@ def write_json(document: Any, path: Path, what: str) -> None:
             os.fsync(file.fileno())
         partial.replace(path)
     except OSError as error:
-        partial.unlink(missing_ok=True)
+        with suppress(OSError):
+            partial.unlink()
         raise UsageError(f"cannot write {what} {path}: {error.strerror}") from error

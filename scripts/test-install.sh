@@ -47,7 +47,10 @@ case $extra in
 flashinfer) shows MNNVL python -c 'import flashinfer.comm; print(dir(flashinfer.comm))' ;;
 mpi) shows "size 1" python -c 'import fiar; from mpi4py import MPI
 print("size", fiar.init(MPI.COMM_WORLD).size())' ;;
-plot) fiar bench --tokens 1 --repeats 1 --plot times.png >/dev/null && test -s times.png ;;
+plot)
+    shows fiar-host fiar bench --tokens 1 --repeats 1 --plot times.png
+    test -s times.png
+    ;;
 vllm) shows "fiar.vllm" env FIAR_VLLM=1 python -c 'from vllm.config import VllmConfig
 from vllm.plugins import load_general_plugins
 load_general_plugins()

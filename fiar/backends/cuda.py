@@ -1,10 +1,8 @@
 """Any peer-mapped GPUs: fiar's Lamport kernel over torch symmetric memory."""
 
-import os
-
 import torch
-import torch.distributed._symmetric_memory as symmetric_memory
 
+from fiar.backends import symmetric
 from fiar.backends.base import Backend, Kernel, Site
 from fiar.backends.cuda_launcher import CudaLauncher, Mapping, initialise, workspace_bytes
 from fiar.capacity import CudaLayout, Strategy
@@ -33,18 +31,10 @@ class CudaBackend(Backend):
 
     def open(self) -> None:
         site, plan, settings = self.site, self._plan, self.site.settings
-        gpu_share = most_ranks_on_a_gpu(site.places)
-        if gpu_share > 1:
-            os.environ.setdefault("TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES", "1")
-        # Not symmetric_memory.empty: its pool rounds the size up, and keeps the memory after close.
-        size_bytes = workspace_bytes(self._module, plan.buffer_bytes)
-        memory = symmetric_memory._SymmetricMemory.empty_strided_p2p(
-            (size_bytes,), (1,), torch.uint8, site.device
-        )
+        memory = symmetric.allocate(workspace_bytes(self._module, plan.buffer_bytes), site.device)
         initialise(memory, plan.buffer_bytes)
         torch.cuda.synchronize(site.device)
-        site.council.gather(None, "the allocation")  # the rendezvous would wait for a failed rank
-        handle = symmetric_memory.rendezvous(memory, site.group)
+        handle = symmetric.rendezvous(memory, site)
         self._held = [memory, handle]
         multicast = 0 if why_no_multicast(site.places) else handle.multicast_ptr
         if not all(site.council.gather(multicast)):
@@ -56,7 +46,7 @@ class CudaBackend(Backend):
             timeout_s=settings.timeout_s,
             pdl=settings.pdl,
             release_early=settings.release_early,
-            gpu_share=gpu_share,
+            gpu_share=most_ranks_on_a_gpu(site.places),
         )
         self.capacities = [site.capacity(plan.layout, plan.buffer_bytes)]
         self.allocation_bytes = plan.allocation_bytes

@@ -1,6 +1,7 @@
 """What the two FlashInfer backends share."""
 
 import importlib
+import re
 from abc import abstractmethod
 from collections.abc import Callable
 from types import ModuleType
@@ -29,6 +30,10 @@ def import_flashinfer(module: str) -> ModuleType:
         raise SetupError(
             "FlashInfer 0.6.15.post1 or later is not installed. Install fiar's flashinfer extra"
         ) from error
+
+
+def flashinfer_release() -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", import_flashinfer("version").__version__)[:3]))
 
 
 class CouncilComm:

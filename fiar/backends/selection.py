@@ -1,5 +1,6 @@
 """Decides the backend, once, with a vote after each phase."""
 
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 
@@ -81,7 +82,9 @@ def _explaining_fabric_errors(site: Site) -> Iterator[None]:
         raise
     except Exception as error:
         gpu = site.places[site.council.rank].gpu
-        if gpu and gpu.nvlink_domain and not gpu.imex_channel:
+        if re.search("(?i)out.of.memory", str(error)):
+            remedy = "Check for free GPU memory, and that the fabric has multicast objects left"
+        elif gpu and gpu.nvlink_domain and not gpu.imex_channel:
             remedy = f"Create an IMEX channel: this rank has none in {IMEX_CHANNELS}"
         elif gpu and why_not_one_host(site.places):
             remedy = "Check that nvidia-imex runs on all these hosts, with one channel in common"

@@ -1,16 +1,13 @@
 """An AllReduce's arguments, checked. All ranks must hold the same Settings."""
 
-import numbers
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from fiar.capacity import DEFAULT_CUTOFF_BYTES, Demand, parse_bytes
+from fiar.capacity import BACKEND_NAMES, DEFAULT_CUTOFF_BYTES, Demand, parse_bytes
+from fiar.capacity.units import require_timeout
 from fiar.errors import UsageError
-
-BACKEND_NAMES = ("mnnvl", "trtllm", "cuda", "host", "collective")
-MAX_TIMEOUT_S = 1e7
 
 
 @dataclass(frozen=True)
@@ -33,10 +30,7 @@ class Settings:
         if self.backend not in ("auto", *BACKEND_NAMES):
             choices = ", ".join(BACKEND_NAMES)
             raise UsageError(f"backend must be auto or one of {choices}, not {self.backend!r}")
-        if not isinstance(self.timeout_s, numbers.Real) or not 0 < self.timeout_s <= MAX_TIMEOUT_S:
-            raise UsageError(
-                f"timeout_s must be above 0 and at most {MAX_TIMEOUT_S:g}, not {self.timeout_s!r}"
-            )
+        require_timeout(self.timeout_s)
         if self.release_early and not self.pdl:
             raise UsageError("release_early needs pdl=True")
 

@@ -5,11 +5,20 @@ from typing import Any
 import torch
 
 from fiar.backends.base import Norm, Site
-from fiar.backends.flashinfer import CouncilComm, FlashInferBackend, Launch, import_flashinfer
+from fiar.backends.flashinfer import (
+    CouncilComm,
+    FlashInferBackend,
+    Launch,
+    flashinfer_release,
+    import_flashinfer,
+)
 from fiar.capacity import Strategy, TrtllmLayout
 from fiar.capacity.layouts import VECTOR_BYTES
 from fiar.cluster.topology import why_no_peer_mapping, why_not_one_host
 from fiar.errors import SetupError
+
+# Earlier kernels load the residual before they wait for the kernel that writes it.
+_FIRST_SAFE_FUSED_PDL = (0, 7, 6)
 
 
 class TrtllmBackend(FlashInferBackend):
@@ -57,21 +66,28 @@ class TrtllmBackend(FlashInferBackend):
 
     def _bind(self, workspace: Any, strategy: Strategy) -> Launch:
         settings, patterns = self.site.settings, self._api.AllReduceFusionPattern
+        fused_pdl = settings.pdl and flashinfer_release() >= _FIRST_SAFE_FUSED_PDL
         options = {
             "workspace": workspace,
             "use_oneshot": strategy == "oneshot",
-            "launch_with_pdl": settings.pdl,
             "trigger_completion_at_end": not settings.release_early,
             "fp32_acc": not workspace.metadata["use_fp32_lamport"],  # else it sums in 16 bits
         }
 
         def launch(x: torch.Tensor, out: torch.Tensor, norm: Norm | None) -> None:
             if norm is None:
-                self._api.allreduce_fusion(x, pattern=patterns.kAllReduce, output=out, **options)
+                self._api.allreduce_fusion(
+                    x,
+                    pattern=patterns.kAllReduce,
+                    output=out,
+                    launch_with_pdl=settings.pdl,
+                    **options,
+                )
                 return
             self._api.allreduce_fusion(
                 x,
                 pattern=patterns.kARResidualRMSNorm,
+                launch_with_pdl=fused_pdl,
                 norm_out=out,
                 residual_in=norm.residual,
                 residual_out=norm.residual_out,

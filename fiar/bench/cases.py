@@ -5,7 +5,15 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from fiar.allreduce import AllReduce
+
 EPS = 1e-6
+
+
+def is_exact(ar: AllReduce, x: Tensor) -> bool:
+    """Whether a call on `x` must give the recipe's bits."""
+    route = ar.route(x.shape[0], x.shape[1], x.dtype)
+    return bool(route.launches and ar.implementation and ar.implementation.exact)
 
 
 @dataclass(frozen=True)

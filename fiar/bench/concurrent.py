@@ -25,7 +25,6 @@ from fiar.capacity.units import round_up
 from fiar.errors import FiarError
 from fiar.kernels import loader
 
-MAX_RANKS = 16
 _CALLS = 100
 _TRTLLM_THREADS_PER_SM = 512  # at up to 128 registers a thread
 

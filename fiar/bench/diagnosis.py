@@ -74,7 +74,7 @@ def _try_backend(
             AllReduce(
                 group, [_TRIAL], device=device, backend=name, timeout_s=council.timeout_s
             ) as ar,
-            council.phase(f"the trial of {name}"),
+            council.phase(f"the self-test of {name}"),
         ):
             total = ar.all_reduce(torch.ones(1, _TRIAL.hidden, device=device).bfloat16())
             ar.check()
@@ -84,9 +84,11 @@ def _try_backend(
         veto = error if isinstance(error, Vetoed) else error.__cause__
         if not isinstance(veto, Vetoed):
             raise
-        return {"name": name, "usable": False, **explain(veto, council.size)}
+        failed = {"usable": False, "failed_self_test": "self-test" in veto.purpose}
+        return {"name": name, **failed, **explain(veto, council.size)}
     reason = "it was set up, and summed correctly"
-    return {"name": name, "usable": True, "reason": reason, "remedy": None}
+    passed = {"usable": True, "failed_self_test": False}
+    return {"name": name, **passed, "reason": reason, "remedy": None}
 
 
 def explain(veto: Vetoed, world_size: int) -> dict[str, str]:

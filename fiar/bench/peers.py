@@ -14,7 +14,7 @@ from torch.nn import functional
 
 from fiar.allreduce import AllReduce
 from fiar.backends.flashinfer import FlashInferBackend, import_flashinfer
-from fiar.bench.cases import EPS, Case
+from fiar.bench.cases import EPS, Case, is_exact
 from fiar.bench.results import Sweep
 from fiar.capacity import Demand
 from fiar.capacity.units import MAX_BYTES
@@ -101,7 +101,7 @@ def _fiar(name: str, ar: AllReduce, case: Case, x: Tensor, out: Tensor, added: T
     call = partial(
         ar.all_reduce_rmsnorm, x, case.weight, case.residual, EPS, out=out, residual_out=added
     )
-    exact = bool(route.launches and ar.implementation and ar.implementation.exact)
+    exact = is_exact(ar, x)
     return Bound(name, call, route.kind, exact, capturable=bool(route.launches) or _has_nccl())
 
 

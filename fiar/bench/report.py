@@ -80,7 +80,7 @@ def run_report(
         bench = run_bench(group, device, sweep=sweep, method="ranks", tp=0, for_profile=False)
     report["bench"] = bench
     rows = [*bench["rows"], *soaks.values(), *(r for each in checks.values() for r in each["rows"])]
-    failed_self_test = any("self-test" in each["reason"] for each in verdicts)
+    failed_self_test = any(each["failed_self_test"] for each in verdicts)
     report["ok"] = bool(usable) and not failed_self_test and not any(r["wrong"] for r in rows)
     save()
     return report

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 from fiar.allreduce import AllReduce
-from fiar.bench.cases import EPS, Case
+from fiar.bench.cases import EPS, Case, is_exact
 from fiar.capacity import Demand
 from fiar.capacity.layouts import DEFAULT_ONESHOT_LIMIT_BYTES
 from fiar.cluster.council import Council
@@ -67,8 +67,8 @@ def _check_shape(
 ) -> dict[str, Any]:
     case = Case.random(ar.world_size, tokens, hidden, getattr(torch, dtype), ar.device, seed)
     route = ar.route(tokens, hidden, dtype)
-    exact = bool(route.launches and ar.implementation and ar.implementation.exact)
     x = case.input_of(ar.rank)
+    exact = is_exact(ar, x)
     total = ar.all_reduce(x)
     out, residual_out = ar.all_reduce_rmsnorm(x, case.weight, case.residual, EPS)
     ar.check()

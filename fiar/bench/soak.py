@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 from fiar.allreduce import AllReduce
-from fiar.bench.cases import EPS, Case
+from fiar.bench.cases import EPS, Case, is_exact
 from fiar.capacity import Demand
 from fiar.capacity.layouts import DEFAULT_ONESHOT_LIMIT_BYTES
 from fiar.cluster.council import Council
@@ -48,7 +48,7 @@ def run_soak(
         timeout_s=timeout_s,
         oneshot_limit_bytes=DEFAULT_ONESHOT_LIMIT_BYTES,
     ) as ar:
-        exact = bool(ar.implementation and ar.implementation.exact)
+        exact = all(is_exact(ar, x) for x in inputs)
         end_s = time.monotonic() + duration_s
         while not calls or all(council.gather(time.monotonic() < end_s, "the soak")):
             shared_chance.shuffle(order)

@@ -3,6 +3,7 @@
 from fiar.capacity.buffer import Capacity
 from fiar.capacity.demand import Demand
 from fiar.capacity.layouts import (
+    BACKEND_NAMES,
     LAYOUTS,
     CudaLayout,
     HostLayout,
@@ -16,6 +17,7 @@ from fiar.capacity.route import DEFAULT_CUTOFF_BYTES, MAX_CHUNKS, Launch, Route,
 from fiar.capacity.units import dtype_name, element_bytes, format_bytes, parse_bytes
 
 __all__ = [
+    "BACKEND_NAMES",
     "DEFAULT_CUTOFF_BYTES",
     "LAYOUTS",
     "MAX_CHUNKS",

@@ -233,3 +233,4 @@ LAYOUTS: dict[str, type[Layout]] = {
     "cuda": CudaLayout,
     "host": HostLayout,
 }
+BACKEND_NAMES = (*LAYOUTS, "collective")

@@ -1,5 +1,6 @@
 """Dtypes, counts and byte sizes, read as people write them."""
 
+import numbers
 import operator
 import re
 from typing import Any
@@ -8,6 +9,7 @@ from fiar.errors import UsageError
 
 KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
 MAX_BYTES = 1 << 40
+MAX_TIMEOUT_S = 1e7
 
 _ELEMENT_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4}
 DTYPE_NAMES = tuple(_ELEMENT_BYTES)
@@ -47,6 +49,13 @@ def whole_number(name: str, value: Any, minimum: int = 1) -> int:
     if isinstance(value, bool) or not hasattr(value, "__index__") or value < minimum:
         raise UsageError(f"{name} must be an integer of at least {minimum}, not {value!r:.60}")
     return operator.index(value)
+
+
+def require_timeout(timeout_s: Any) -> None:
+    if not isinstance(timeout_s, numbers.Real) or not 0 < float(timeout_s) <= MAX_TIMEOUT_S:
+        raise UsageError(
+            f"timeout_s must be above 0 and at most {MAX_TIMEOUT_S:g}, not {timeout_s!r:.60}"
+        )
 
 
 def parse_bytes(size: str | int | float, name: str = "a size") -> int:

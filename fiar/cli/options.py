@@ -6,13 +6,13 @@ from typing import Any
 
 import click
 
-from fiar.capacity import LAYOUTS, dtype_name, parse_bytes
+from fiar.capacity import BACKEND_NAMES, dtype_name, parse_bytes
+from fiar.capacity.units import MAX_TIMEOUT_S
 from fiar.errors import UsageError
 
 MAX_COUNT = 1 << 31
 MAX_LOCAL_RANKS = 256
 MAX_HIDDEN = 1 << 17
-BACKENDS = (*LAYOUTS, "collective")
 
 
 class Parsed(click.ParamType):
@@ -83,7 +83,7 @@ def rank_options(function: Callable[..., None]) -> Callable[..., None]:
         click.option(
             "--timeout",
             "timeout_s",
-            type=click.FloatRange(0, 1e7, min_open=True),
+            type=click.FloatRange(0, MAX_TIMEOUT_S, min_open=True),
             default=600,
             show_default=True,
             help="Seconds to wait for another rank.",
@@ -105,7 +105,7 @@ def rank_options(function: Callable[..., None]) -> Callable[..., None]:
 
 backend_option = click.option(
     "--backend",
-    type=click.Choice(["auto", *BACKENDS], case_sensitive=False),
+    type=click.Choice(["auto", *BACKEND_NAMES], case_sensitive=False),
     default="auto",
     show_default=True,
 )

@@ -9,6 +9,8 @@ from typing import Any
 
 import click
 
+ONE_RANK_NOTE = "One rank sends nothing. Give --nproc, or run this under a launcher."
+
 
 def printable(text: str) -> str:
     """`text` with the characters that would steer a terminal spelled out."""

@@ -1,7 +1,6 @@
 """`fiar.init()`: from a launcher's environment, or an MPI communicator, to a process group."""
 
 import functools
-import numbers
 import os
 import secrets
 import weakref
@@ -12,13 +11,13 @@ import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d
 
+from fiar.capacity.units import require_timeout
 from fiar.cluster import launchers, mpi, network
 from fiar.cluster.council import Council
 from fiar.cluster.launchers import Address, Launch
 from fiar.cluster.topology import locate, most_ranks_on_a_gpu
 from fiar.errors import SetupError, UsageError
 
-_MAX_TIMEOUT_S = 1e7
 # Groups made for a communicator of only some of the job's ranks. One may be the default group.
 _partial_groups: weakref.WeakSet[dist.ProcessGroup] = weakref.WeakSet()
 
@@ -31,10 +30,7 @@ def init(
     A default process group of those ranks is reused. If there is none at all, the new group becomes
     it. `device` is "cuda" or "cpu"; by default this rank's GPU is made current, if there is one.
     """
-    if not isinstance(timeout_s, numbers.Real) or not 0 < timeout_s <= _MAX_TIMEOUT_S:
-        raise UsageError(
-            f"timeout_s must be above 0 and at most {_MAX_TIMEOUT_S:g}, not {timeout_s!r:.60}"
-        )
+    require_timeout(timeout_s)
     if comm is not None:
         mpi.require_communicator(comm)
     launch, default = launchers.detect(), dist.group.WORLD

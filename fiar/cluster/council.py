@@ -26,9 +26,11 @@ _STORE_GRACE_S = 2.0
 class Vetoed(SetupError):
     """Some rank failed a phase. All know it and are still in step, so they can try another."""
 
-    def __init__(self, message: str, reasons: Mapping[int, str] | None = None) -> None:
+    def __init__(
+        self, message: str, reasons: Mapping[int, str] | None = None, purpose: str = ""
+    ) -> None:
         super().__init__(message)
-        self.reasons = dict(reasons or {})
+        self.reasons, self.purpose = dict(reasons or {}), purpose
 
 
 class Abandoned(SetupError):
@@ -125,7 +127,8 @@ class Council:
             raise
         values, vetoes, self._processes = map(list, zip(*ballots, strict=True))
         if reasons := {rank: text for rank, text in enumerate(vetoes) if text is not None}:
-            raise Vetoed(vetoes[0] if len(set(vetoes)) == 1 else describe_by_rank(reasons), reasons)
+            message = vetoes[0] if len(set(vetoes)) == 1 else describe_by_rank(reasons)
+            raise Vetoed(message, reasons, purpose)
         return values
 
     def _cast(self, ballot: Any, purpose: str, meanwhile: Callable[[], object] | None) -> list[Any]:
@@ -133,16 +136,25 @@ class Council:
         self._allow(self.timeout_s)
         absent, waited_s = self._meet(name, pickle.dumps(ballot), self.timeout_s, meanwhile)
         if absent:
+            cause = ""
             with suppress(Abandoned):
+                cause = self._describe_vetoes(name, absent)
                 self._hold_store_open(name, self.size - len(absent))
             what = f"died before {purpose}"
             if waited_s is not None:
                 what = f"did not reach {purpose} within {waited_s:g} s"
-            raise Abandoned(f"{name_ranks(absent)} {what}", absent)
+            raise Abandoned(f"{name_ranks(absent)} {what}{cause}", absent)
         ballots = self._ask(self.store.multi_get, self._keys(name))
         if self._hold_store_open(name, self.size):
             self._ask(self._erase_rounds)
         return [pickle.loads(each) for each in ballots]
+
+    def _describe_vetoes(self, name: str, absent: list[int]) -> str:
+        """Healthy ranks can be stuck in a library's own exchange, waiting for one that failed."""
+        keys = {rank: key for rank, key in enumerate(self._keys(name)) if rank not in absent}
+        ballots = map(pickle.loads, self._ask(self.store.multi_get, list(keys.values())))
+        vetoes = {rank: veto for rank, (_, veto, _) in zip(keys, ballots, strict=True) if veto}
+        return f", perhaps because of this failure: {describe_by_rank(vetoes)}" if vetoes else ""
 
     def _meet(
         self, name: str, entry: bytes, wait_s: float, meanwhile: Callable[[], object] | None = None

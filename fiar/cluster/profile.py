@@ -8,7 +8,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from fiar.capacity import LAYOUTS
+from fiar.capacity import BACKEND_NAMES
 from fiar.capacity.units import MAX_BYTES, MIB
 from fiar.cluster.topology import Place, why_no_multicast, why_no_peer_mapping
 from fiar.errors import UsageError
@@ -87,7 +87,7 @@ def load_profile(path: str | os.PathLike[str]) -> Profile:
 
 
 def _read_tuning(entry: Any, path: object) -> Tuning:
-    if not isinstance(entry, dict) or entry.get("backend") not in [*LAYOUTS, "collective"]:
+    if not isinstance(entry, dict) or entry.get("backend") not in BACKEND_NAMES:
         raise UsageError(f"profile {path} is damaged: {entry!r:.80} names no backend")
     for key, least in ("oneshot_limit_bytes", 0), ("cutoff_bytes", 1):
         size = entry.get(key, "nothing")

@@ -17,6 +17,7 @@ from fiar.cluster.council import describe_by_rank
 from fiar.cluster.processes import Process
 
 IMEX_CHANNELS = Path("/dev/nvidia-caps-imex-channels")
+_CU_DEVICE_ATTRIBUTE_MULTICAST_SUPPORTED = 132
 
 
 @dataclass(frozen=True)
@@ -51,15 +52,18 @@ def locate(device: torch.device) -> Place:
 def find_gpu(device: torch.device) -> Gpu | None:
     if device.type != "cuda":
         return None
-    from torch._C._autograd import DeviceType
-    from torch._C._distributed_c10d import _SymmetricMemory
-
     properties = torch.cuda.get_device_properties(device)
-    multicast = False
-    with suppress(RuntimeError):  # a driver too old to be asked
-        multicast = _SymmetricMemory.has_multicast_support(DeviceType.CUDA, device.index)
-    capability = (properties.major, properties.minor)
+    capability, multicast = (properties.major, properties.minor), _has_multicast(device.index)
     return add_links(Gpu(f"GPU-{properties.uuid}", properties.name, capability, multicast))
+
+
+def _has_multicast(index: int) -> bool:
+    """Asks the driver. Asking torch would fix its choice of symmetric memory for the process."""
+    driver, device, value = ctypes.CDLL("libcuda.so.1"), ctypes.c_int(), ctypes.c_int()
+    status = driver.cuDeviceGet(ctypes.pointer(device), index) or driver.cuDeviceGetAttribute(
+        ctypes.pointer(value), _CU_DEVICE_ATTRIBUTE_MULTICAST_SUPPORTED, device
+    )
+    return not status and bool(value.value)  # an old driver does not know the attribute
 
 
 def add_links(gpu: Gpu) -> Gpu:

@@ -18,9 +18,8 @@ from fiar.fusion.rewrite import Report, find_sums, rewrite
 
 logger = logging.getLogger("fiar")
 
-_INFERENCE_AWARE: Any = getattr(
-    custom_graph_pass, "CustomInferenceAwareGraphPass", ()
-)  # not in 2.11
+# torch 2.11 has no such class.
+_INFERENCE_AWARE: Any = getattr(custom_graph_pass, "CustomInferenceAwareGraphPass", ())
 
 
 class FusionPass(CustomGraphPass):
@@ -46,10 +45,10 @@ class FusionPass(CustomGraphPass):
                 earlier(graph, is_inference)
             else:
                 earlier(graph)
-        if self._ar is None or not (sums := find_sums(graph)):
+        if (ar := self._open_ar()) is None or not (sums := find_sums(graph)):
             return
         if is_inference:
-            report = rewrite(graph, self._ar)
+            report = rewrite(graph, ar)
         else:
             report = Report(left=("the graph needs gradients",) * len(sums))
         self.reports.append(report)
@@ -61,7 +60,7 @@ class FusionPass(CustomGraphPass):
             each.uuid() if isinstance(each, CustomGraphPass) else None
             for each in filter(None, self._earlier_passes)
         ]
-        ar = self._ar
+        ar = self._open_ar()
         own = ar and (_hash_sources(), ar.name, ar.group.group_name, str(ar.device))
         return (own, *earlier) if all(earlier) else None
 
@@ -70,6 +69,9 @@ class FusionPass(CustomGraphPass):
         self._ar = None
         if config.post_grad_custom_post_pass is self:
             config.post_grad_custom_post_pass = self._after
+
+    def _open_ar(self) -> AllReduce | None:
+        return None if self._ar is None or self._ar.closed else self._ar
 
     def __enter__(self) -> Self:
         return self

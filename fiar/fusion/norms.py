@@ -90,7 +90,8 @@ def _follow_gain(scaled: Node, source: Node) -> tuple[list[Node], Node | None, f
 
     def find_gain() -> Any:
         for user in steps[-1].users:
-            if has_shape(gain := _other_factor(user, steps[-1]), like.shape[-1:]):
+            gain = _other_factor(user, steps[-1])
+            if has_shape(gain, like.shape[-1:]) and value(gain).dtype in DTYPES:
                 steps.append(user)
                 return gain
         return None

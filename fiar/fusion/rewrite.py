@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -101,6 +102,8 @@ def _try_to_fuse(norm: RmsNorm, path: list[Node], residual: Node | None, name: s
     pattern |= {cast for cast in source.users if is_call(cast, CAST) and {*cast.users} <= pattern}
     if any(user not in pattern for node in (*path[1:], *norm.inner) for user in node.users):
         return False
+    if norm.weight in pattern:
+        return False
     if norm.weight is None and not isinstance(value(source).shape[-1], int):
         return False
     if not (value(source).is_contiguous() and value(norm.result).is_contiguous()):
@@ -109,7 +112,8 @@ def _try_to_fuse(norm: RmsNorm, path: list[Node], residual: Node | None, name: s
     if has_tensor_eps and config.triton.cudagraphs and value(source).is_cuda:
         return False  # Inductor would move it to the GPU, where the host cannot read it
     views = path[residual is not None : -1]
-    inputs = [residual, norm.weight, norm.eps, *(views[0].args[1] if views else ())]
+    shape: Any = views[0].args[1] if views else ()
+    inputs = [residual, norm.weight, norm.eps, *shape]
     anchor = max(node for node in (sum_node, *inputs) if isinstance(node, Node))
     if any(user <= anchor for user in source.users if user not in pattern):
         return False
@@ -119,7 +123,7 @@ def _try_to_fuse(norm: RmsNorm, path: list[Node], residual: Node | None, name: s
     with graph.inserting_before(anchor.next):
         x: Any = sum_node.args[0]
         if views:
-            x = _insert(graph, aten.reshape.default, x, views[0].args[1])
+            x = _insert(graph, aten.reshape.default, x, shape)
         weight = norm.weight or _insert(graph, aten.new_ones.default, x, [value(x).shape[-1]])
         fused = FUSED_TENSOR_EPS if has_tensor_eps else FUSED
         call = _insert(graph, fused, x, weight, residual, norm.eps, norm.weight_bias, None, name)
@@ -142,6 +146,6 @@ def _has_collective_between(first: Node, last: Node) -> bool:
 def _insert(graph: Graph, target: Any, *arguments: Any) -> Node:
     node = graph.call_function(target, arguments)
     values = map_arg(arguments, value)
-    with detect_fake_mode(values):
+    with detect_fake_mode(values) or nullcontext():
         node.meta["val"] = target(*values)
     return node

@@ -14,7 +14,7 @@ from fiar.errors import SetupError
 def cached_library(name: str, build: Callable[[Path], Path]) -> Path:
     """The library called `name`. `build` makes it in a scratch folder and returns its path."""
     problems = []
-    for folder in _configured_folder(), None:
+    for folder in configured_folder(), None:
         try:
             folder = folder or _private_temporary_folder()  # noqa: PLW2901
             if library := _find_intact(folder, name):
@@ -28,7 +28,7 @@ def cached_library(name: str, build: Callable[[Path], Path]) -> Path:
     raise SetupError(f"cannot write a kernel cache ({'; '.join(problems)}). Set FIAR_CACHE_DIR")
 
 
-def _configured_folder() -> Path:
+def configured_folder() -> Path:
     if folder := os.environ.get("FIAR_CACHE_DIR"):
         return Path(os.path.expanduser(folder)).absolute()
     return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "fiar")

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from fiar.capacity import LAYOUTS, parse_bytes
+from fiar.capacity import BACKEND_NAMES, parse_bytes
 from fiar.errors import UsageError
 
 if TYPE_CHECKING:
@@ -15,7 +15,7 @@ SWITCH = "FIAR_VLLM"
 VARIABLES = ("FIAR_BACKEND", "FIAR_MAX_WORKSPACE", "FIAR_PROFILE")
 
 _ON, _OFF = ("1", "true", "yes", "on"), ("", "0", "false", "no", "off")
-_BACKENDS = ("auto", *LAYOUTS, "collective")
+_BACKENDS = ("auto", *BACKEND_NAMES)
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ import fiar
 from fiar.backends.flashinfer import CouncilComm
 from fiar.cluster.council import Council
 from tests.allreduce import mnnvl_cases
-from tests.support.flashinfer_on_cpu import gather_between_threads, mnnvl_on_cpu
+from tests.support.flashinfer_on_cpu import gather_between_threads, mnnvl_on_cpu, trtllm_on_cpu
 from tests.support.ranks import run_threads
 from tests.support.reference import Problem, check_call
 
@@ -98,3 +98,16 @@ def test_the_misaligned_buffers_of_older_releases_are_avoided(monkeypatch, cap, 
     assert device.allocations == [6 * MIB, allocation]
     assert (taken, buffer % 32) == (allocation, 0)
     assert any(strategy == "twoshot" for _, _, strategy, _ in device.launches)
+
+
+@pytest.mark.parametrize(("version", "fused_pdl"), [("0.6.16.post3", False), ("0.7.6", True)])
+def test_trtllm_uses_pdl_only_where_it_waits_before_it_reads(monkeypatch, version, fused_pdl):
+    def rank(group):
+        with fiar.AllReduce(group, fiar.Demand(64, 8), device="cpu", backend="trtllm", pdl=True):
+            pass  # the self-test makes both kinds of call
+
+    monkeypatch.setattr("flashinfer.version.__version__", version)
+    with trtllm_on_cpu() as device:
+        run_threads(2, rank)
+    used = {(fused, pdl) for (*_, fused), pdl in zip(device.launches, device.pdl, strict=True)}
+    assert used == {(False, True), (True, fused_pdl)}

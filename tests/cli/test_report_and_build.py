@@ -8,10 +8,11 @@ import pytest
 import torch
 from click.testing import CliRunner
 
-from fiar import AllReduce, PeerError
+from fiar import AllReduce, PeerError, UsageError
 from fiar.bench import report, soak
 from fiar.bench.results import Sweep
 from fiar.cli.main import main
+from fiar.files import require_writable
 from tests.cluster import jobs
 from tests.support.ranks import run_ranks
 
@@ -64,9 +65,37 @@ def test_the_soak_finds_one_bad_element_on_one_rank():
     assert first == second and first["wrong"] > 0
 
 
+def report_with_a_self_test_that_times_out(group, path):
+    def self_test(backend, call):
+        raise PeerError("rank 1 did not join the call", [1])
+
+    with mock.patch("fiar.backends.selection._self_test", self_test):
+        sweep, backends = Sweep((1,), (64,), "bfloat16", repeats=1), ["host", "collective"]
+        return report.run_report(group, CPU, path=path, backends=backends, sweep=sweep, soak_s=0)
+
+
+def test_a_backend_that_fails_its_self_test_fails_the_report(tmp_path):
+    [result] = run_ranks(1, report_with_a_self_test_that_times_out, tmp_path / "report")
+    assert (result["ok"], list(result["check"])) == (False, ["collective"])
+
+
 def test_a_report_with_no_folder_is_refused(tmp_path):
     command = [*jobs.FIAR, "report", tmp_path / "missing/report.json"]
     assert "its folder is missing" in jobs.run(command, jobs.environment(), 2)[1]
+
+
+def test_only_a_regular_file_is_replaced(tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    with pytest.raises(UsageError, match="not a regular file"):
+        require_writable(tmp_path / "pipe")
+    with pytest.raises(UsageError, match="folder is missing"):
+        require_writable(tmp_path / "pipe/report.json")
+
+
+def test_build_does_not_settle_for_the_temporary_folder():
+    result = CliRunner().invoke(main, ["build"], env={"FIAR_CACHE_DIR": f"{os.devnull}/kernels"})
+    assert result.exit_code == 2
+    assert "Set FIAR_CACHE_DIR" in result.stderr
 
 
 def test_what_build_leaves_needs_no_compiler(tmp_path):

@@ -168,6 +168,35 @@ def test_a_fabric_that_nvml_reports_but_imex_refuses_is_found_by_the_allocation(
             assert "NOT_PERMITTED. Check that nvidia-imex runs" in passed_over["mnnvl"]
 
 
+def test_the_drivers_out_of_memory_is_not_put_down_to_imex():
+    with (
+        mnnvl_on_cpu(),
+        a_host_for_each_rank(nvlink_domain="rack/1", imex_channel=True),
+        failing_allocation(RuntimeError("CUDA_ERROR_OUT_OF_MEMORY"), None),
+    ):
+        assert "Check for free GPU memory" in run_threads(2, outcome)[0][1]["mnnvl"]
+
+
+def test_ranks_stuck_behind_one_that_failed_get_its_error():
+    gave_up = threading.Event()
+
+    def exchange(backend):
+        if backend.site.council.rank == 1:
+            raise RuntimeError("cannot import a handle")
+        gave_up.wait(200)
+
+    def rank(group):
+        seen = outcome(group, timeout_s=5 if group.rank() == 1 else 200)
+        gave_up.set()
+        return seen
+
+    assert run_threads(1, outcome)[0][0] == "host"  # so that the timeout need not cover the build
+    with mock.patch.object(HostBackend, "open", exchange):
+        [message] = set(run_threads(3, rank))
+    assert message.startswith("ranks 0, 2 did not reach the allocation of host")
+    assert message.endswith("rank 1: RuntimeError: cannot import a handle")
+
+
 def test_hosts_with_no_nvlink_between_them_are_decided_on_once(caplog):
     def rank(group):
         with create(group) as ar, mock.patch.object(ar._council, "store", None):  # no more votes

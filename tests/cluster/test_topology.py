@@ -103,10 +103,9 @@ def test_multicast_needs_support_and_a_gpu_for_each_rank():
 def test_workers_that_each_see_only_device_0_are_told_apart_by_uuid():
     def worker(uuid):
         properties = SimpleNamespace(uuid=uuid, name="GB200", major=10, minor=0)
-        memory = SimpleNamespace(has_multicast_support=lambda *_: True)
         with (
             mock.patch("torch.cuda.get_device_properties", return_value=properties),
-            mock.patch("torch._C._distributed_c10d._SymmetricMemory", memory),
+            mock.patch.object(topology, "_has_multicast", return_value=True),
             driver(Card("GPU-a", clique=1), Card("GPU-b", clique=2)),
         ):
             return topology.locate(torch.device("cuda", 0))
@@ -115,6 +114,22 @@ def test_workers_that_each_see_only_device_0_are_told_apart_by_uuid():
     assert [place.gpu.nvlink_domain[-1] for place in places] == ["2", "1"]
     assert topology.most_ranks_on_a_gpu(places) == 1
     assert topology.most_ranks_on_a_gpu([*places, worker("b")]) == 2
+
+
+@pytest.mark.parametrize(
+    ("status", "value", "expected"), [(0, 1, True), (0, 0, False), (1, 1, False)]
+)
+def test_multicast_is_the_drivers_attribute(status, value, expected):
+    from cuda.bindings.driver import CUdevice_attribute
+
+    def get_attribute(result, attribute, device):
+        assert attribute == CUdevice_attribute.CU_DEVICE_ATTRIBUTE_MULTICAST_SUPPORTED
+        result[0] = value
+        return status
+
+    libcuda = SimpleNamespace(cuDeviceGet=lambda *_: 0, cuDeviceGetAttribute=get_attribute)
+    with mock.patch.object(topology.ctypes, "CDLL", return_value=libcuda):
+        assert topology._has_multicast(0) is expected
 
 
 def test_without_nvml_or_unknown_to_it_a_gpu_has_no_links():

@@ -129,6 +129,8 @@ GRAPHS = {
     "the sum as residual": (sum_is_the_residual, FUSED),
     "two sums": (two_sums, Report(fused=1, lone=1)),
     "two norms": (two_norms, FUSED),
+    "a mask after it": (lambda x, r, w: builtin(summed(x) + r, None) * (w > 0), FUSED),
+    "its input as its gain": (lambda x, r, w: builtin(h := summed(x[0]) + r[0], None) * h, LONE),
     "no norm": (lambda x, r, w: summed(x) + r, LONE),
     "the sum used again": (sum_used_again, LONE),
     "the rows used again": (rows_used_again, LONE),
@@ -158,6 +160,13 @@ def test_another_group_is_left_alone(ar):
     other = dist.new_group([0])
     report = compiled_report(ar, lambda x, r, w: llama(summed(x, group=other), w), *operands())
     assert str(report) == "0 all-reduces fused with RMSNorm, 0 alone; 1 left: another group"
+
+
+def test_a_pass_whose_allreduce_is_closed_steps_aside(ar):
+    with fiar.AllReduce(ar.group, [fiar.Demand(64, 8)], device="cpu") as earlier:
+        forgotten = fiar.fusion.enable(earlier)
+    with forgotten:
+        assert compiled_report(ar, lambda x, r, w: llama(summed(x), w), *operands()) == FUSED
 
 
 def test_a_graph_that_needs_gradients_is_left_alone(ar):

@@ -7,6 +7,7 @@ from fiar.capacity.units import parse_capability
 from fiar.cli.options import COUNT, ListCommand, Parsed, json_option
 from fiar.cli.output import print_json, printable
 from fiar.errors import UsageError
+from fiar.kernels.cache import configured_folder
 
 _OLDEST_CAPABILITY = (8, 0)  # bfloat16
 
@@ -35,8 +36,11 @@ def command(tp: tuple[int, ...], capabilities: tuple[tuple[int, int], ...], as_j
         raise UsageError("--capability must be 8.0 or more")
     from fiar.kernels import loader
 
+    path = loader.build_host()
+    if path.parent != configured_folder():  # it went to the temporary folder, which no image keeps
+        raise UsageError(f"cannot write to {configured_folder()}. Set FIAR_CACHE_DIR")
     built: list[dict[str, object]] = [
-        {"kernel": "host", "tp": None, "capability": None, "path": str(loader.build_host())}
+        {"kernel": "host", "tp": None, "capability": None, "path": str(path)}
     ]
     for major, minor in dict.fromkeys(capabilities):
         for world_size in dict.fromkeys(tp):

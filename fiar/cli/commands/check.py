@@ -16,7 +16,7 @@ from fiar.cli.options import (
     json_option,
     rank_options,
 )
-from fiar.cli.output import print_json, print_table, printable
+from fiar.cli.output import ONE_RANK_NOTE, print_json, print_table, printable
 from fiar.cluster import launchers
 from fiar.errors import PeerError, SetupError
 
@@ -85,5 +85,5 @@ def _print_for_people(report: dict[str, Any]) -> None:
     if not any(row["time_us"] for row in report["rows"]):
         click.echo("Not timed: the ranks take turns on one GPU. Use `fiar bench --method solo`.")
     if report["world_size"] == 1:
-        click.echo("One rank sends nothing. Give --nproc, or run this under a launcher.")
+        click.echo(ONE_RANK_NOTE)
     click.echo("OK" if report["ok"] else "FAILED: some elements are wrong")

@@ -5,7 +5,8 @@ from typing import Any
 
 import click
 
-from fiar.cli.options import BACKENDS, ListCommand, json_option, rank_options
+from fiar.capacity import BACKEND_NAMES
+from fiar.cli.options import ListCommand, json_option, rank_options
 from fiar.cli.output import print_json, print_table, printable
 from fiar.errors import name_ranks
 
@@ -21,7 +22,7 @@ _TITLES = {"flashinfer": "FlashInfer", "vllm": "vLLM", "cxx": "C++"}
 @click.option(
     "--backend",
     "backends",
-    type=click.Choice(BACKENDS, case_sensitive=False),
+    type=click.Choice(BACKEND_NAMES, case_sensitive=False),
     multiple=True,
     help="Try only these. FlashInfer's can take minutes to compile.  [default: all]",
 )
@@ -40,7 +41,9 @@ def command(
     from fiar.bench.diagnosis import diagnose
     from fiar.cli.ranks import run_on_ranks
 
-    job = partial(diagnose, backends=[*dict.fromkeys(backends or BACKENDS)], timeout_s=timeout_s)
+    job = partial(
+        diagnose, backends=[*dict.fromkeys(backends or BACKEND_NAMES)], timeout_s=timeout_s
+    )
     report, should_print = run_on_ranks(job, nproc, device, timeout_s)
     if should_print:
         (print_json if as_json else _print_for_people)(report)

@@ -7,8 +7,9 @@ from typing import Any
 import click
 
 from fiar.bench.results import DEFAULT_TOKENS, Sweep
-from fiar.cli.options import BACKENDS, hidden_option, rank_options
-from fiar.cli.output import print_table, printable
+from fiar.capacity import BACKEND_NAMES
+from fiar.cli.options import hidden_option, rank_options
+from fiar.cli.output import ONE_RANK_NOTE, print_table, printable
 
 
 @click.command(
@@ -38,11 +39,13 @@ def command(
     from fiar.cli.ranks import run_on_ranks
 
     sweep = Sweep(DEFAULT_TOKENS, (hidden,), "bfloat16", timeout_s=timeout_s)
-    job = partial(run_report, path=path, backends=BACKENDS, sweep=sweep, soak_s=soak_s)
+    job = partial(run_report, path=path, backends=BACKEND_NAMES, sweep=sweep, soak_s=soak_s)
     report, should_print = run_on_ranks(job, nproc, device, timeout_s)
     if should_print:
         rows = [_summary(report, each) for each in report["doctor"]["backends"]]
         print_table(["backend", "result"], rows)
+        if len(report["doctor"]["ranks"]) == 1:
+            click.echo(ONE_RANK_NOTE)
         click.echo(f"\n{'OK' if report['ok'] else 'FAILED'}. Saved {printable(str(path))}")
     if not report["ok"]:
         raise SystemExit(1)

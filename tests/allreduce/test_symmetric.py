@@ -1,0 +1,50 @@
+"""What fiar does around torch's rendezvous, which needs GPUs and is stood in for."""
+
+import os
+from types import SimpleNamespace
+from unittest import mock
+
+import pytest
+import torch
+
+from fiar import SetupError
+from fiar.backends import symmetric
+from fiar.cluster.council import Council
+from fiar.cluster.topology import Gpu, Place
+from tests.support.ranks import run_ranks
+
+SWITCH = "TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES"
+
+
+def meet(group, device_index):
+    """The switch's value during the rendezvous and after it."""
+    gpus = [Gpu(f"GPU-{rank}", "GB200", (10, 0), True) for rank in range(group.size())]
+    site = SimpleNamespace(
+        group=group,
+        council=Council.of(group, 120),
+        device=torch.device("cuda", device_index),
+        places=[Place("host", "boot", "pids", gpu) for gpu in gpus],
+    )
+    with mock.patch.object(symmetric.symmetric_memory, "rendezvous", lambda *_: os.getenv(SWITCH)):
+        return symmetric.rendezvous(None, site), os.getenv(SWITCH)
+
+
+def both_numberings(group):
+    return meet(group, group.rank()), meet(group, 0)
+
+
+def test_workers_that_each_see_device_0_may_meet_and_others_keep_multicast():
+    assert run_ranks(2, both_numberings) == [((None, None), ("1", None))] * 2
+
+
+def a_subgroup_first(world):
+    pair = torch.distributed.new_group([1, 2])
+    if world.rank():
+        meet(pair, world.rank())
+    with pytest.raises(SetupError, match="larger group first") as refusal:
+        meet(world, world.rank())
+    return str(refusal.value)
+
+
+def test_ranks_whose_exchanges_are_out_of_step_are_refused_and_do_not_hang():
+    assert len(set(run_ranks(3, a_subgroup_first))) == 1

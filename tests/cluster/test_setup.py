@@ -220,6 +220,7 @@ def test_a_backend_that_is_wrong_on_one_rank_is_passed_over_by_all():
         def spoil(x, out, norm):
             kernel(x, out, norm)
             out[-1, -1] += backend.site.council.rank
+            return True
 
         return spoil
 

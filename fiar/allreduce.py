@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from fiar.backends.base import Backend, Norm, Site
+from fiar.backends.base import NO_NORM, Backend, Norm, Site
 from fiar.backends.call import Call
 from fiar.backends.collective import Collective, Fallback
 from fiar.backends.norm import FP8
@@ -122,7 +122,7 @@ class AllReduce:
         operands, call = self._look_up(x)
         if out is None:
             out = operands.new_output()
-        self._run(operands, call, x, out, None)
+        self._run(operands, call, (x, out, *NO_NORM))
         return out
 
     def all_reduce_rmsnorm(
@@ -155,8 +155,9 @@ class AllReduce:
             out = operands.new_output(None if fp8_scale is None else FP8)
         if residual_out is None:
             residual_out = operands.new_output()
-        norm = Norm(weight, residual, residual_out, eps, weight_bias, fp8_scale)
-        self._run(operands, call, x, out, norm)
+        self._run(
+            operands, call, (x, out, weight, residual, residual_out, eps, weight_bias, fp8_scale)
+        )
         return out, residual_out
 
     def route(self, tokens: int, hidden: int, dtype: torch.dtype | str) -> Route:
@@ -223,23 +224,25 @@ class AllReduce:
         shape = (operands.tokens, operands.hidden, operands.dtype)
         route = self.route(*shape)
         call = Call(route, *shape, self._backend, self._collective, self._settings.batch_invariant)
+        if self._settings.check_shapes:
+            call.shortcut = None
         self._warn_once_if_slow(call)
         if len(self._shapes) >= _MAX_CACHED_SHAPES:
             self._shapes.clear()
         self._shapes[x.shape, x.dtype] = operands, call
         return operands, call
 
-    def _run(
-        self, operands: Operands, call: Call, x: Tensor, out: Tensor, norm: Norm | None
-    ) -> None:
+    def _run(self, operands: Operands, call: Call, arguments: tuple[Any, ...]) -> None:
+        """`arguments` is (x, out, *norm). Building a Norm would cost a tenth of an eager call."""
         with self._lock:
             if self._closed:  # by another thread, since the look-up
                 self._require_usable()
             try:
-                compares = self._settings.check_shapes
-                if compares or not call.try_shortcut(x, out, norm):
+                if not call.try_shortcut(arguments):
+                    x, out, _, _, residual_out, _, _, _ = arguments
+                    norm = None if residual_out is None else tuple.__new__(Norm, arguments[2:])
                     dense = operands.check(x, out, norm)
-                    if compares:
+                    if self._settings.check_shapes:
                         self._compare_shapes(call)
                     call.run(x, out, norm, dense)
             except PeerError as failure:

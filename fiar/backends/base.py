@@ -28,8 +28,10 @@ class Norm(NamedTuple):
 NO_NORM = (None, None, None, 0.0, 0.0, None)
 
 # (x, out, norm), all contiguous and aligned, with rows as wide as the layout pads them. It returns
-# True. A backend that `checks_operands` may be given any tensors, and returns False for others.
+# whether it took them.
 Kernel = Callable[[torch.Tensor, torch.Tensor, Norm | None], bool]
+# (x, out, *norm), unchecked. It returns False, having done nothing, if they need Python's care.
+Shortcut = Callable[..., bool]
 
 
 @dataclass(frozen=True)
@@ -65,7 +67,6 @@ class Backend(ABC):
     exact: ClassVar[bool] = False  # follows the numerical recipe bit for bit
     takes_fp32_weights: ClassVar[bool] = False
     writes_fp8: ClassVar[bool] = False
-    checks_operands: ClassVar[bool] = False
 
     def __init__(self, site: Site) -> None:
         self.site = site
@@ -91,6 +92,12 @@ class Backend(ABC):
     @abstractmethod
     def close(self) -> None:
         """Frees what is held, at any stage of set-up, without waiting for other ranks."""
+
+    def bind_shortcut(
+        self, strategy: Strategy, tokens: int, hidden: int, dtype: torch.dtype
+    ) -> Shortcut | None:
+        """As `bind`, for backends whose native code checks the operands."""
+        return None
 
     def announce(self, tokens: int, hidden: int, dtype: torch.dtype) -> None:  # noqa: B027
         """Comes before a call that is not one launch, for backends that compare ranks' shapes."""

@@ -1,5 +1,7 @@
 """Carries out a route: launches, chunks, padded copies, and whatever a kernel does not fuse."""
 
+from typing import Any
+
 import torch
 
 from fiar.backends.base import Backend, Norm
@@ -43,15 +45,16 @@ class Call:
                 self._writes_fp8 = backend.writes_fp8
         is_direct = len(self._launches) == 1 and self._padded_hidden == hidden
         self._direct = self._launches[0][1] if is_direct else None
-        can_try = backend and backend.checks_operands and self._fused_weight_dtypes
-        self._shortcut = self._direct if can_try else None
+        self.shortcut = None
+        if backend and is_direct and self._fused_weight_dtypes:
+            self.shortcut = backend.bind_shortcut(route.launches[0].strategy, tokens, hidden, dtype)
 
-    def try_shortcut(self, x: torch.Tensor, out: torch.Tensor, norm: Norm | None) -> bool:
-        """Makes the call on operands that nobody has checked yet, if the kernel finds them fit."""
-        if self._shortcut is None or x.requires_grad:
+    def try_shortcut(self, arguments: tuple[Any, ...]) -> bool:
+        """Makes the call on an (x, out, *norm) that nobody has checked, if the kernel takes it."""
+        if self.shortcut is None or arguments[0].requires_grad:
             return False
         try:
-            return self._shortcut(x, out, norm)
+            return self.shortcut(*arguments)
         except FiarError:
             raise
         except (RuntimeError, BufferError, TypeError):  # a tensor that DLPack cannot describe

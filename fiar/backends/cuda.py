@@ -3,7 +3,7 @@
 import torch
 
 from fiar.backends import symmetric
-from fiar.backends.base import Backend, Kernel, Site
+from fiar.backends.base import Backend, Kernel, Shortcut, Site
 from fiar.backends.cuda_launcher import CudaLauncher, Mapping, initialise, workspace_bytes
 from fiar.capacity import CudaLayout, Strategy
 from fiar.cluster.topology import most_ranks_on_a_gpu, why_no_multicast, why_no_peer_mapping
@@ -16,7 +16,6 @@ class CudaBackend(Backend):
     exact = True
     takes_fp32_weights = True
     writes_fp8 = True
-    checks_operands = True
 
     def __init__(self, site: Site) -> None:
         super().__init__(site)
@@ -56,6 +55,11 @@ class CudaBackend(Backend):
 
     def bind(self, strategy: Strategy, tokens: int, hidden: int, dtype: torch.dtype) -> Kernel:
         return self._launcher.bind(strategy, tokens, hidden, dtype)
+
+    def bind_shortcut(
+        self, strategy: Strategy, tokens: int, hidden: int, dtype: torch.dtype
+    ) -> Shortcut:
+        return self._launcher.bind_shortcut(strategy, tokens, hidden, dtype)
 
     def check(self, wait: bool) -> None:
         if wait:

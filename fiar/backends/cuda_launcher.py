@@ -2,16 +2,18 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 
-from fiar.backends.base import NO_NORM, Kernel, Norm
+from fiar.backends.base import NO_NORM, Kernel, Norm, Shortcut
 from fiar.backends.streams import StreamOrder, is_capturing
 from fiar.capacity import CudaLayout, Strategy, dtype_name
 from fiar.capacity.layouts import VECTOR_BYTES
 from fiar.errors import PeerError, name_ranks
 
+_CURRENT_STREAM = -1
 _WARP = 32
 _MAX_WARPS = {"oneshot": 16, "twoshot": 32}  # the kernels' launch bounds
 _MAX_CLUSTER_BLOCKS = 8
@@ -76,27 +78,35 @@ class CudaLauncher:
         row_vectors = self._layout.row_bytes(hidden, dtype) // VECTOR_BYTES
         return row_vectors <= self._max_cluster_blocks * _MAX_WARPS["oneshot"] * _WARP
 
-    def bind(
-        self,
-        strategy: Strategy,
-        tokens: int,
-        hidden: int,
-        dtype: torch.dtype,
-        geometry: Geometry | None = None,
-    ) -> Kernel:
-        mapping, status, enter_stream = self._mapping, self._status, self._streams.enter
+    def bind(self, strategy: Strategy, tokens: int, hidden: int, dtype: torch.dtype) -> Kernel:
+        launch = self._bind(strategy, tokens, hidden, dtype)
+
+        def kernel(x: torch.Tensor, out: torch.Tensor, norm: Norm | None) -> bool:
+            self.check()
+            return launch(self._streams.enter(), x, out, *(norm or NO_NORM))
+
+        return kernel
+
+    def bind_shortcut(
+        self, strategy: Strategy, tokens: int, hidden: int, dtype: torch.dtype
+    ) -> Shortcut:
+        return partial(self._bind(strategy, tokens, hidden, dtype), _CURRENT_STREAM)
+
+    def _bind(self, strategy: Strategy, tokens: int, hidden: int, dtype: torch.dtype) -> Any:
+        mapping = self._mapping
         row_vectors = self._layout.row_bytes(hidden, dtype) // VECTOR_BYTES
         vectors = tokens * row_vectors
         if not self.fuses(hidden, dtype):
             row_vectors = _MAX_WARPS[strategy] * _WARP  # a plain sum can be cut anywhere
         rows = -(-vectors // row_vectors)
-        launch = self._module.bind(
+        return self._module.bind(
             self._device.index,
             mapping.rank,
             list(mapping.peers),
             mapping.multicast,
             mapping.buffer_bytes,
             self._status_memory.data_ptr(),
+            self._streams.last_handle_address,
             self._timeout_s,
             self._pdl,
             self._release_early,
@@ -105,15 +115,8 @@ class CudaLauncher:
             vectors,
             row_vectors,
             hidden,
-            *(geometry or self._geometry(strategy, rows, row_vectors, dtype)),
+            *self._geometry(strategy, rows, row_vectors, dtype),
         )
-
-        def kernel(x: torch.Tensor, out: torch.Tensor, norm: Norm | None) -> bool:
-            if status[0]:
-                self.check()
-            return launch(enter_stream(), x, out, *(norm or NO_NORM))
-
-        return kernel
 
     def check(self) -> None:
         if not self._status[0]:

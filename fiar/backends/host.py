@@ -13,7 +13,7 @@ from typing import NoReturn
 
 import torch
 
-from fiar.backends.base import NO_NORM, Backend, Kernel, Norm, Site
+from fiar.backends.base import NO_NORM, Backend, Kernel, Shortcut, Site
 from fiar.capacity import HostLayout, Strategy, dtype_name
 from fiar.cluster.council import describe_by_rank
 from fiar.cluster.topology import why_no_shared_memory
@@ -33,7 +33,6 @@ class HostBackend(Backend):
     name = "host"
     exact = True
     takes_fp32_weights = True
-    checks_operands = True
 
     def __init__(self, site: Site) -> None:
         super().__init__(site)
@@ -85,16 +84,22 @@ class HostBackend(Backend):
         return True
 
     def bind(self, strategy: Strategy, tokens: int, hidden: int, dtype: torch.dtype) -> Kernel:
+        run = self.bind_shortcut(strategy, tokens, hidden, dtype)
+        return lambda x, out, norm: run(x, out, *(norm or NO_NORM))
+
+    def bind_shortcut(
+        self, strategy: Strategy, tokens: int, hidden: int, dtype: torch.dtype
+    ) -> Shortcut:
         twoshot = strategy == "twoshot"
         run = self._module.bind(self._group, tokens, hidden, _DTYPES.index(dtype), twoshot)
 
-        def kernel(x: torch.Tensor, out: torch.Tensor, norm: Norm | None) -> bool:
-            outcome = run(x, out, *(norm or NO_NORM))
+        def shortcut(*operands: object) -> bool:
+            outcome = run(*operands)
             if outcome > 0:
                 self._raise(outcome)
             return outcome == 0
 
-        return kernel
+        return shortcut
 
     def announce(self, tokens: int, hidden: int, dtype: torch.dtype) -> None:
         if outcome := self._module.compare_shapes(

@@ -1,5 +1,7 @@
 """CUDA streams and graph capture."""
 
+import ctypes
+
 import torch
 
 from fiar.errors import UsageError
@@ -15,12 +17,13 @@ class StreamOrder:
     def __init__(self, device: torch.device) -> None:
         self._index = device.index
         self._last = torch.cuda.current_stream(device)
-        self._last_handle = self._last.cuda_stream
+        self._last_handle = ctypes.c_int64(self._last.cuda_stream)
+        self.last_handle_address = ctypes.addressof(self._last_handle)  # for native code
 
     def enter(self) -> int:
         """The current stream's handle, once that stream is behind the previous launch."""
         handle = torch._C._cuda_getCurrentRawStream(self._index)
-        if handle != self._last_handle:
+        if handle != self._last_handle.value:
             self._switch(torch.cuda.current_stream(self._index))
         return handle
 
@@ -32,4 +35,4 @@ class StreamOrder:
         # A capture cannot wait for work outside it. Whoever replays the graph orders the replay.
         if last_is_capturing == is_capturing():
             stream.wait_stream(self._last)
-        self._last, self._last_handle = stream, stream.cuda_stream
+        self._last, self._last_handle.value = stream, stream.cuda_stream

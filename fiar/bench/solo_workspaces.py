@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from fiar.backends.base import Norm
-from fiar.backends.cuda_launcher import CudaLauncher, Geometry, Mapping, initialise, workspace_bytes
+from fiar.backends.cuda_launcher import CudaLauncher, Mapping, initialise, workspace_bytes
 from fiar.backends.flashinfer import import_flashinfer
 from fiar.bench.cases import Case
 from fiar.capacity import CudaLayout, MnnvlLayout, Strategy
@@ -42,7 +42,6 @@ class FiarSolo(SoloWorkspaces):
         strategy: Strategy,
         calls: int,
         pdl: bool,
-        geometry: Geometry | None = None,
         multicast: bool = True,
     ) -> None:
         (ranks, tokens, hidden), device = case.inputs.shape, case.inputs.device
@@ -61,7 +60,7 @@ class FiarSolo(SoloWorkspaces):
             launcher = CudaLauncher(
                 module, device, mapping, timeout_s=2, pdl=pdl, release_early=pdl
             )
-            self.launches.append(launcher.bind(strategy, tokens, hidden, dtype, geometry))
+            self.launches.append(launcher.bind(strategy, tokens, hidden, dtype))
 
     def refill(self) -> None:
         self._memory[:-1, 2 * self.buffer_bytes :] = 0  # back to the first buffer

@@ -198,7 +198,12 @@ class Council:
         key = f"{name}/read"
         if self._ask(self.store.add, key, 1) >= readers or self.rank != 0:
             return self.rank == 0
-        return any(self._ask(self.store.add, key, 0) >= readers for _ in poll(_STORE_GRACE_S))
+        for _ in poll(_STORE_GRACE_S):
+            if self._ask(self.store.add, key, 0) >= readers:
+                return True
+            if len(self._dead()) > self.size - readers:  # one of the readers never will
+                break
+        return False
 
     def _erase_rounds(self) -> None:
         while self._rounds_erased < self._rounds:

@@ -1,6 +1,7 @@
 // The GPU kernel's entry points.
 #include <tvm/ffi/container/array.h>
 #include <tvm/ffi/dtype.h>
+#include <tvm/ffi/extra/c_env_api.h>
 #include <tvm/ffi/function.h>
 
 #include "cuda_kernel.cuh"
@@ -86,9 +87,11 @@ int64_t resident_clusters(int device, ffi::String dtype, bool twoshot, bool many
 
 // Fixes all that depends on the workspace and the shape, and returns the function that launches.
 // That returns false, having done nothing, if it cannot take its tensors as they are.
+// A `stream` of -1 is torch's current one. Such a call is also declined after a failure, or if that
+// stream is not the one at `last_stream`, since the caller then has to put the two in order.
 ffi::Function bind(int device, int rank, ffi::Array<int64_t> peers, int64_t multicast,
-                   int64_t buffer_bytes, int64_t status, double timeout_s, bool pdl,
-                   bool release_early, ffi::String dtype, bool twoshot, uint32_t vectors,
+                   int64_t buffer_bytes, int64_t status, int64_t last_stream, double timeout_s,
+                   bool pdl, bool release_early, ffi::String dtype, bool twoshot, uint32_t vectors,
                    uint32_t row_vectors, int64_t hidden, unsigned cluster_blocks, unsigned clusters,
                    unsigned threads) {
   Workspace space{};
@@ -113,6 +116,11 @@ ffi::Function bind(int device, int rank, ffi::Array<int64_t> peers, int64_t mult
                                       float weight_bias, Value fp8_scale) {
     const auto at = rules.read(x, out, weight, residual, residual_out, fp8_scale);
     if (!at) return false;
+    if (stream == -1) {
+      stream = reinterpret_cast<int64_t>(TVMFFIEnvGetStream(kDLCUDA, device));
+      const bool failed = static_cast<volatile Status*>(space.status)->failed;
+      if (failed || stream != *reinterpret_cast<int64_t*>(last_stream)) return false;
+    }
     const Call call{static_cast<const uint4*>(at->x),
                     static_cast<const uint4*>(at->residual),
                     static_cast<const uint4*>(at->weight),

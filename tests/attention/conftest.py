@@ -10,6 +10,7 @@ def stock_flashinfer(monkeypatch):
     monkeypatch.setattr(staging_buffers, "_pools", {})
     monkeypatch.setattr(staging_buffers.this_thread, "buffers", staging_buffers.ThreadBuffers())
     yield
+    staging_buffers.this_thread.buffers = None  # returned while their stream still exists
     staging._guarded_subclass.cache_clear()
     for cls, attributes in before.items():
         for name, value in dict(vars(cls)).items():

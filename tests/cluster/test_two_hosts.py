@@ -67,7 +67,7 @@ def test_torchrun(hosts, tmp_path):
 def test_open_mpi(hosts, tmp_path):
     _, log = jobs.run(*mpirun(hosts, "openmpi", jobs.scenario("world", tmp_path), tmp_path))
     assert_right_by_the_collective(tmp_path)
-    assert log.count(WARNING) == 1
+    assert log.count(WARNING) == 2  # by rank 0 alone, for each of its two objects
 
 
 @pytest.mark.extended

@@ -35,7 +35,7 @@ def any_token_count(group, device):
             residual = operands(tokens, hidden=HIDDEN, device=device)[1]
             with mock.patch.object(ar, "_run", wraps=ar._run) as calls:
                 results = compiled(x, residual)
-            assert [each.args[2].shape[1] for each in calls.call_args_list] == [8, HIDDEN, 32, 64]
+            assert [each.args[1].hidden for each in calls.call_args_list] == [8, HIDDEN, 32, 64]
             assert_close(results, model(x, residual))
             routes.add(ar.route(tokens, HIDDEN, x.dtype).kind)
     assert routes >= {"oneshot", "chunked", "collective"}

@@ -15,7 +15,7 @@ _OLDEST_CAPABILITY = (8, 0)  # bfloat16
 @click.command(
     "build",
     cls=ListCommand,
-    epilog="\b\nExample:\n  FIAR_CACHE_DIR=/opt/fiar fiar build --tp 4 8 --capability 10.0",
+    epilog="\b\nExample:\n  fiar build --tp 4 8 --capability 10.0",
 )
 @click.option("--tp", type=COUNT, multiple=True, help="World sizes to build the GPU kernel for.")
 @click.option(

@@ -31,6 +31,7 @@ struct Float32 {
   using Packed = Floats;
   static Floats widen(Floats v) { return v; }
   static Floats narrow(Floats v) { return v; }
+  static Floats round_sum(Floats v) { return v; }
 };
 
 struct BFloat16 {
@@ -47,10 +48,20 @@ struct BFloat16 {
 #endif
   }
 
+  // A NaN that comes of summing bfloat16 values has no low bits to carry into its exponent.
+  static Floats round_sum(Floats v) { return Floats(rounded_bits(v) & 0xFFFF0000); }
+
   // To nearest even, by hand: the AVX-512 instruction for it flushes subnormals.
+  static Words rounded_bits(Floats v) { return Words(v) + 0x7FFF + ((Words(v) >> 16) & 1); }
+
   static Halves narrow(Floats v) {
-    const Words bits = Words(v), rounded = bits + 0x7FFF + ((bits >> 16) & 1);
-    return __builtin_convertvector((v == v ? rounded : ~Words{}) >> 16, Halves);
+    const Words bits = (rounded_bits(v) | Words(v != v)) >> 16;
+#if defined(__AVX2__) && !defined(__AVX512F__)  // GCC would mask and permute as well
+    const __m128i high = _mm256_extracti128_si256(__m256i(bits), 1);
+    return Halves(_mm_packus_epi32(_mm256_castsi256_si128(__m256i(bits)), high));
+#else
+    return __builtin_convertvector(bits, Halves);
+#endif
   }
 };
 
@@ -72,6 +83,7 @@ struct Float16 {
   static Floats widen(Halves v) { return __builtin_convertvector(Native(v), Floats); }
   static Halves narrow(Floats v) { return Halves(__builtin_convertvector(v, Native)); }
 #endif
+  static Floats round_sum(Floats v) { return widen(narrow(v)); }
 };
 
 // Lanes past `count` read as zero.
@@ -83,13 +95,11 @@ inline Floats load(const void* data, size_t index, size_t count) {
   return T::widen(packed);
 }
 
-// Returns the values as they were stored, that is, rounded.
 template <typename T>
-inline Floats store(void* data, size_t index, size_t count, Floats values) {
+inline void store(void* data, size_t index, size_t count, Floats values) {
   const typename T::Packed packed = T::narrow(values);
   auto* scalars = static_cast<typename T::Scalar*>(data);
   std::memcpy(scalars + index, &packed, count * sizeof(*scalars));
-  return T::widen(packed);
 }
 
 // Calls visit(index, count, way) over [begin, end). Four independent `way`s hide the adds' latency.
@@ -114,7 +124,7 @@ struct Operands {
   bool weight_is_fp32;
 };
 
-// Arrays to be summed in order, in fp32. kCount is their number, or 0 if it is known only at run time.
+// Arrays to be summed in order, in fp32. kCount is their number, or 0 if only `count` has it.
 template <typename T, int kCount>
 struct Addends {
   const void* const* arrays;
@@ -143,10 +153,11 @@ __attribute__((flatten)) void sum_and_normalise(const Operands operands, Addends
   for_each_vector(begin, begin + hidden, [&](size_t index, size_t count, size_t way) {
     Floats total = addends.sum(index, count);
     if (operands.residual) {
-      if constexpr (kCount != 1) total = T::widen(T::narrow(total));
+      if constexpr (kCount != 1) total = T::round_sum(total);
       total += load<T>(operands.residual, index, count);
     }
-    total = store<T>(operands.residual_out, index, count, total);
+    store<T>(operands.residual_out, index, count, total);
+    total = T::round_sum(total);
     squares[way] += total * total;
   });
   const Floats lanes = (squares[0] + squares[1]) + (squares[2] + squares[3]);

@@ -98,6 +98,7 @@ def test_build_does_not_settle_for_the_temporary_folder():
     assert "Set FIAR_CACHE_DIR" in result.stderr
 
 
+@pytest.mark.extended
 def test_what_build_leaves_needs_no_compiler(tmp_path):
     env = jobs.environment(FIAR_CACHE_DIR=str(tmp_path))
     targets = ["--tp", "8", "--capability", "9.0", "sm_100", "--json"]

@@ -110,7 +110,8 @@ def test_its_logprobs_are_those_of_stock_vllm(cold, stock, folder, arguments):
     if RELEASE < (0, 29):  # it overflows on the first start already, so it goes without a drafter
         assert stock.result is None
         assert OVERFLOW in stock.log
-        stock = run_engine(folder, arguments | {"speculative_config": None})
+        same_runner = {"VLLM_USE_V2_MODEL_RUNNER": "0"}  # as a standalone drafter selects
+        stock = run_engine(folder, arguments | {"speculative_config": None}, same_runner)
     assert "fiar:" not in stock.log
     assert "Compiling a graph" in stock.log  # it must not load what was compiled with fiar
     assert_same_logprobs(cold, stock)

@@ -6,13 +6,13 @@ import torch
 from torch import Tensor
 
 from fiar.allreduce import AllReduce
+from fiar.capacity import Route
 
 EPS = 1e-6
 
 
-def is_exact(ar: AllReduce, x: Tensor) -> bool:
-    """Whether a call on `x` must give the recipe's bits."""
-    route = ar.route(x.shape[0], x.shape[1], x.dtype)
+def is_exact(ar: AllReduce, route: Route) -> bool:
+    """Whether a call on this route must give the recipe's bits."""
     return bool(route.launches and ar.implementation and ar.implementation.exact)
 
 

@@ -101,7 +101,7 @@ def _fiar(name: str, ar: AllReduce, case: Case, x: Tensor, out: Tensor, added: T
     call = partial(
         ar.all_reduce_rmsnorm, x, case.weight, case.residual, EPS, out=out, residual_out=added
     )
-    exact = is_exact(ar, x)
+    exact = is_exact(ar, route)
     return Bound(name, call, route.kind, exact, capturable=bool(route.launches) or _has_nccl())
 
 

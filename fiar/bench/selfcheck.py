@@ -68,7 +68,7 @@ def _check_shape(
     case = Case.random(ar.world_size, tokens, hidden, getattr(torch, dtype), ar.device, seed)
     route = ar.route(tokens, hidden, dtype)
     x = case.input_of(ar.rank)
-    exact = is_exact(ar, x)
+    exact = is_exact(ar, route)
     total = ar.all_reduce(x)
     out, residual_out = ar.all_reduce_rmsnorm(x, case.weight, case.residual, EPS)
     ar.check()

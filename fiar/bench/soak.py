@@ -48,7 +48,7 @@ def run_soak(
         timeout_s=timeout_s,
         oneshot_limit_bytes=DEFAULT_ONESHOT_LIMIT_BYTES,
     ) as ar:
-        exact = all(is_exact(ar, x) for x in inputs)
+        exact = all(is_exact(ar, ar.route(*shape, torch.bfloat16)) for shape in shapes)
         end_s = time.monotonic() + duration_s
         while not calls or all(council.gather(time.monotonic() < end_s, "the soak")):
             shared_chance.shuffle(order)

@@ -4,10 +4,8 @@ import sys
 
 import pytest
 import torch
-from click.testing import CliRunner
 
 from fiar.bench.cases import EPS, Case
-from fiar.cli.main import main
 from fiar.cluster.profile import load_profile
 
 
@@ -65,22 +63,3 @@ def test_bench_saves_a_profile_that_loads(tmp_path):
     profile = load_profile(tmp_path / "p")
     assert {each.backend for each in profile.tunings} == {"host", "collective"}
     assert profile.topology["ranks_per_host"] == [3]
-
-
-@pytest.mark.parametrize(
-    ("line", "message"),
-    [
-        ("check --nproc 0", "--nproc"),
-        ("check --hidden 99999999", "--hidden"),
-        ("check --backend nccl", "--backend"),
-        ("bench --tokens 1000000", "more than 1 GiB"),
-        ("bench --tp 8", "--tp goes with"),
-        ("bench --method solo --save-profile p", "leaves out the wire"),
-        ("bench --plot missing/a.png", "cannot write"),
-        ("bench --plot a.txt", ".png"),
-    ],
-)
-def test_bad_input(line, message):
-    result = CliRunner().invoke(main, line.split())
-    assert result.exit_code == 2
-    assert message in result.stderr

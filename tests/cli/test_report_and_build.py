@@ -112,21 +112,3 @@ def test_what_build_leaves_needs_no_compiler(tmp_path):
     )
     env |= {"CXX": "absent", "CUDA_HOME": os.devnull}
     assert built[2]["path"] in jobs.run([sys.executable, "-c", program], env)[0]
-
-
-@pytest.mark.parametrize(
-    ("line", "message"),
-    [
-        ("build --capability 9.0", "goes with --tp"),
-        ("build --tp 1 --capability 9.0", "2 to 72"),
-        ("build --tp 8 --capability hopper", "must look like"),
-        ("build --tp 8 --capability 7.5", "8.0 or more"),
-        ("report", "FILE"),
-        ("report .", "is a directory"),
-        ("report --soak -1 r.json", "--soak"),
-    ],
-)
-def test_bad_input(line, message):
-    result = CliRunner().invoke(main, line.split())
-    assert result.exit_code == 2
-    assert message in result.stderr

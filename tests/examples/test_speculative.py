@@ -1,7 +1,6 @@
 """The speculative decoding example, against one rank that neither speculates nor uses fiar."""
 
 import os
-import socket
 import subprocess
 from pathlib import Path
 from unittest import mock
@@ -13,6 +12,7 @@ from torch.nn import functional
 import fiar
 from examples.speculative import engine, model, runner
 from examples.speculative.__main__ import make_requests
+from tests.cluster.jobs import free_port
 from tests.support.ranks import run_ranks
 
 LAUNCH = Path(__file__).parents[2] / "launch/speculative.sh"
@@ -48,8 +48,7 @@ def assert_logits_match(outputs, config, device):
 @pytest.mark.gpu
 @pytest.mark.parametrize("cap", [None, "2MiB"])
 def test_8_ranks_at_width_7168(cap, tmp_path):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        env = os.environ | {"MASTER_PORT": str(free.getsockname()[1]), "GLOO_SOCKET_IFNAME": "lo"}
+    env = os.environ | {"MASTER_PORT": str(free_port()), "GLOO_SOCKET_IFNAME": "lo"}
     command = [LAUNCH, "127.0.0.1", "8", "--save", tmp_path / "run.pt"]
     subprocess.run([*command, *(["--max-workspace", cap] if cap else [])], env=env, check=True)
     run = torch.load(tmp_path / "run.pt")

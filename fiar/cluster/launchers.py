@@ -66,6 +66,8 @@ def detect(environment: Mapping[str, str] = os.environ) -> Launch | None:
         if rank >= size:
             raise UsageError(f"{names.rank} is {rank}, and must be below {names.size} ({size})")
         if names.launcher == "srun":
+            if _is_typed_at_sruns_shell(environment):
+                return None
             on_one_host = environment.get("SLURM_STEP_NUM_NODES") == "1"
         else:
             on_one_host = _number(environment, names.local_size, 0) == size
@@ -105,6 +107,21 @@ def first_slurm_host(nodes: str) -> str:
     if not re.fullmatch(r"[\w.-]+", first):
         raise UsageError(f"cannot read a host from SLURM_STEP_NODELIST={nodes!r}. Set MASTER_ADDR")
     return first
+
+
+def _is_typed_at_sruns_shell(environment: Mapping[str, str]) -> bool:
+    """`srun -n 4 --pty bash` still counts 4 tasks, though all shells but the first end at once.
+
+    An interactive shell gives each command a process group of its own. The tasks of a further srun
+    have one too, and inherit the variable, but have no terminal.
+    """
+    if "SLURM_PTY_PORT" not in environment or os.getpgrp() == os.getsid(0):
+        return False
+    try:
+        os.close(os.open(os.ctermid(), os.O_RDONLY))
+    except OSError:
+        return False
+    return True
 
 
 def _slurm_port(environment: Mapping[str, str]) -> int:

@@ -105,3 +105,29 @@ def test_torchrun_inside_srun_is_torchrun(slurm, tmp_path):
     script = jobs.ROOT / "launch/torchrun.sh"
     slurm("srun", "-n", 1, script, "127.0.0.1", 2, *jobs.scenario("world", tmp_path))
     assert [seen["launch"]["launcher"] for seen in jobs.results(tmp_path)] == ["torchrun"] * 2
+
+
+def on_a_terminal(slurm, command, typed=None):
+    terminal = shlex.join(["script", "-qec", shlex.join(map(str, command)), "/dev/null"])
+    keys = shlex.join(["echo", f"{typed}; exit"]) if typed else "true"
+    slurm("sh", "-c", f"{keys} | {terminal}")
+
+
+@pytest.mark.parametrize(("options", "ranks"), [([], 1), (["--nproc", "3"], 3)])
+def test_a_command_typed_at_sruns_shell_has_no_launcher(slurm, options, ranks, tmp_path):
+    doctor = [*jobs.FIAR, "doctor", "--json", "--backend", "collective", "--timeout=20", *options]
+    typed = f"{shlex.join(doctor)} >{tmp_path}/out"
+    on_a_terminal(slurm, ["srun", "-n", 2, "--pty", "bash", "--norc"], typed)
+    assert len(json.loads((tmp_path / "out").read_text())["ranks"]) == ranks
+
+
+@pytest.mark.parametrize("started", ["with --pty", "from the shell of --pty"])
+def test_a_step_keeps_its_ranks_though_there_is_a_terminal(slurm, started, tmp_path):
+    program = [str(word) for word in jobs.scenario("world", tmp_path)]
+    srun = ["srun", "-n", "2"]
+    if started == "with --pty":
+        on_a_terminal(slurm, [*srun, "--pty", "sh", "-c", f"{shlex.join(program)}; true"])
+    else:
+        typed = shlex.join([*srun, "--overlap", *program])
+        on_a_terminal(slurm, [*srun, "--pty", "bash", "--norc"], typed)
+    assert [seen["again"] for seen in jobs.results(tmp_path)] == [[0, 1]] * 2

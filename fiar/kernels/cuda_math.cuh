@@ -150,15 +150,7 @@ struct RowSum {
   __device__ __forceinline__ float collect(uint32_t turn) {
     if (gridDim.x == 1) __syncthreads();
 #if __CUDA_ARCH__ >= 900
-    for (uint32_t done = gridDim.x == 1; !done;) {
-      asm volatile(
-          "{ .reg .pred done;\n"
-          "mbarrier.try_wait.parity.shared::cta.b64 done, [%1], %2;\n"
-          "selp.u32 %0, 1, 0, done; }"
-          : "=r"(done)
-          : "r"(address(&barriers[turn % 2])), "r"(turn / 2 % 2)
-          : "memory");
-    }
+    for (bool done = gridDim.x == 1; !done;) done = try_wait(turn);
 #endif
     float total = 0;
 #pragma unroll
@@ -170,6 +162,27 @@ struct RowSum {
   }
 
  private:
+#if __CUDA_ARCH__ >= 900
+  // st.async releases at cluster scope, so the wait must acquire there. From CUDA 12.8 it can do so
+  // for shared memory alone, which leaves the L1 cache as it is.
+  __device__ __forceinline__ bool try_wait(uint32_t turn) {
+    uint32_t done;
+    asm volatile(
+        "{ .reg .pred done;\n"
+#if CUDART_VERSION >= 12080
+        "mbarrier.try_wait.parity.relaxed.cluster.shared::cta.b64 done, [%1], %2;\n"
+        "fence.acquire.sync_restrict::shared::cluster.cluster;\n"
+#else
+        "mbarrier.try_wait.parity.acquire.cluster.shared::cta.b64 done, [%1], %2;\n"
+#endif
+        "selp.u32 %0, 1, 0, done; }"
+        : "=r"(done)
+        : "r"(address(&barriers[turn % 2])), "r"(turn / 2 % 2)
+        : "memory");
+    return done;
+  }
+#endif
+
   static __device__ __forceinline__ uint32_t row_warps() { return gridDim.x * blockDim.x / kWarp; }
 
   static __device__ __forceinline__ uint32_t address(const void* shared) {

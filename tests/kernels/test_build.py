@@ -1,6 +1,8 @@
 """The kernel cache, and the CUDA source on a machine that only compiles it."""
 
 import os
+import re
+import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -9,6 +11,7 @@ import pytest
 from fiar import SetupError
 from fiar.kernels import loader
 from fiar.kernels.cache import cached_library
+from fiar.kernels.toolchain import find_cuda_home
 
 
 @pytest.fixture
@@ -58,3 +61,22 @@ def test_a_wrong_cuda_home_is_named(builds, tmp_path, monkeypatch):
 def test_the_cuda_source_compiles(builds, world_size, capability):
     built = loader.build_cuda(world_size, capability).read_bytes()
     assert f"sm_{capability[0]}{capability[1]}".encode() in built
+
+
+def test_each_hand_over_has_the_scope_that_the_memory_model_asks_for(tmp_path):
+    """One GPU would give the right sums with narrower scopes too."""
+    (tmp_path / "one.cu").write_text("""
+        #include "cuda_kernel.cuh"
+        using namespace fiar;
+        auto* kernel = all_reduce_kernel<TwoShot<float>, true>;
+    """)
+    nvcc = [find_cuda_home() / "bin/nvcc", "-std=c++17", "-arch=sm_100", "-DFIAR_WORLD_SIZE=8"]
+    subprocess.run([*nvcc, "-I", loader.SOURCES, "-ptx", "one.cu"], cwd=tmp_path, check=True)
+    ptx = (tmp_path / "one.ptx").read_text()
+
+    def scopes(instruction):
+        found = re.findall(rf"\s{instruction}([^\s;]*)", ptx)
+        return {tuple({"cta", "cluster", "gpu", "sys"} & set(each.split("."))) for each in found}
+
+    assert scopes("mbarrier.try_wait") == scopes("fence.acquire") == {("cluster",)}
+    assert scopes("multimem.st") == scopes("st.relaxed") == scopes("ld.relaxed") == {("sys",)}

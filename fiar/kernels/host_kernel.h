@@ -28,18 +28,19 @@ Outcome run_step(Group& group, const Shape& shape, bool twoshot, size_t rows,
   const auto first_row = [&](int rank) { return rows * rank / group.size; };
   group.begin_step();
   char* own = group.buffer(group.rank);
-  std::memcpy(own, operands.x, rows * hidden * sizeof(typename T::Scalar));
+  copy_bytes(own, operands.x, rows * hidden * sizeof(typename T::Scalar));
   if (const Outcome outcome = group.meet_on(shape)) return outcome;
 
   const void* inputs[kMaxRanks];
   for (int rank = 0; rank < group.size; ++rank) inputs[rank] = group.buffer(rank);
+  inputs[group.rank] = operands.x;  // not its copy, whose cache lines the peers are fetching
   if (twoshot) {
     sum_into(own, Addends<T, 0>{inputs, group.size}, first_row(group.rank) * hidden,
              first_row(group.rank + 1) * hidden);
     if (const Outcome outcome = group.meet()) return outcome;
     for (int rank = 0; rank < group.size; ++rank) {
-      finish_rows(operands, Addends<T, 1>{&inputs[rank], 1}, first_row(rank), first_row(rank + 1),
-                  hidden);
+      const void* sums = group.buffer(rank);
+      finish_rows(operands, Addends<T, 1>{&sums, 1}, first_row(rank), first_row(rank + 1), hidden);
     }
   } else if (group.size == 2) {
     finish_rows(operands, Addends<T, 2>{inputs, 2}, 0, rows, hidden);

@@ -114,6 +114,15 @@ inline void for_each_vector(size_t begin, size_t end, Visit visit) {
   if (begin < end) visit(begin, end - begin, 0);
 }
 
+// Faster than memcpy's string instruction on lines that another core has read.
+__attribute__((flatten)) inline void copy_bytes(char* to, const void* from, size_t bytes) {
+  const size_t words = bytes / 4;
+  for_each_vector(0, words, [=](size_t index, size_t count, size_t) {
+    store<Float32>(to, index, count, load<Float32>(from, index, count));
+  });
+  std::memcpy(to + words * 4, static_cast<const char*>(from) + words * 4, bytes % 4);
+}
+
 struct Operands {
   const void* x;
   void* out;
@@ -151,6 +160,8 @@ __attribute__((flatten)) void sum_and_normalise(const Operands operands, Addends
                                                 size_t begin, size_t hidden) {
   Floats squares[kWays] = {};
   for_each_vector(begin, begin + hidden, [&](size_t index, size_t count, size_t way) {
+    // For the second loop, which would otherwise wait on this one stream alone.
+    __builtin_prefetch(static_cast<typename T::Scalar*>(operands.out) + index, 1, 2);
     Floats total = addends.sum(index, count);
     if (operands.residual) {
       if constexpr (kCount != 1) total = T::round_sum(total);

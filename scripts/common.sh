@@ -40,9 +40,7 @@ enter_environment() {
 
 # Everything that the default tests use. FlashInfer comes at the release that vLLM pins.
 enter_test_environment() {
-    local cross=g++-aarch64-linux-gnu
-    [[ $(uname -m) == x86_64 ]] || cross=g++-x86-64-linux-gnu
-    apt_install g++ "$cross" qemu-user openmpi-bin mpich iproute2 shellcheck
+    apt_install g++ openmpi-bin mpich iproute2 shellcheck
     enter_environment .venv-test python3 --editable '.[test,vllm]' vllm==0.35.0
     use_packaged_nvcc_if_none
 }

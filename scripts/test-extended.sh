@@ -18,7 +18,9 @@ find_python_312() {
     fi
 }
 
-apt_install slurmctld slurmd slurm-client munge
+cross=g++-aarch64-linux-gnu
+[[ $(uname -m) == x86_64 ]] || cross=g++-x86-64-linux-gnu
+apt_install "$cross" qemu-user slurmctld slurmd slurm-client munge
 (
     enter_test_environment
     pytest -m extended

@@ -17,7 +17,7 @@ def test_host_follows_the_recipe_and_all_ranks_hold_the_same_bits(world_size):
     assert bool(stats["twoshot"]) == (world_size > 2)
 
 
-@pytest.mark.parametrize("world_size", [1, 2, 3, 8, 12])
+@pytest.mark.parametrize("world_size", [1, 2, 3, 8, pytest.param(12, marks=pytest.mark.extended)])
 def test_collective_is_within_its_tolerance(world_size):
     _, stats = run_ranks(world_size, contract.numerics, "cpu", "collective")[0]
     assert sum(stats.values()) == stats["collective"]

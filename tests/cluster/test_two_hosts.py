@@ -10,6 +10,8 @@ import pytest
 from tests.cluster import jobs
 from tests.cluster.hosts import ADDRESSES, two_hosts
 
+pytestmark = pytest.mark.extended
+
 HOSTS = ",".join(ADDRESSES)
 WHY_NOT_HOST = "the ranks are on several hosts (ranks 0, 1: node-a; ranks 2, 3: node-b)"
 WARNING = f"fiar: using collective; not host: {WHY_NOT_HOST}"
@@ -70,7 +72,6 @@ def test_open_mpi(hosts, tmp_path):
     assert log.count(WARNING) == 2  # by rank 0 alone, for each of its two objects
 
 
-@pytest.mark.extended
 def test_mpich(hosts, tmp_path):
     # Not run to its end: over UCX's TCP, MPICH 4.0 hangs in MPI_Finalize with or without fiar.
     with jobs.started(*mpirun(hosts, "mpich", jobs.scenario("world", tmp_path), tmp_path)) as job:
@@ -78,7 +79,6 @@ def test_mpich(hosts, tmp_path):
     assert_right_by_the_collective(tmp_path)
 
 
-@pytest.mark.extended
 def test_doctor_marks_the_host_with_another_compiler(hosts, tmp_path):
     compiler = tmp_path / "c++"
     compiler.write_text('#!/bin/sh\n[ "$(uname -n)" = node-a ] && v=13 || v=9; echo "c++ $v.1.0"\n')
@@ -92,7 +92,6 @@ def test_doctor_marks_the_host_with_another_compiler(hosts, tmp_path):
     assert "one host" in host["remedy"]
 
 
-@pytest.mark.extended
 def test_a_cut_link_ends_in_a_peer_error_on_every_rank(hosts, tmp_path):
     with torchrun_on_each(hosts, jobs.scenario("calls_until_failure", tmp_path)):
         jobs.wait_until(lambda: len(list(tmp_path.glob("running-*"))) == 4)

@@ -43,6 +43,7 @@ def any_token_count(group, device):
     return [str(each) for each in fusion.reports], counters["inductor"]["fxgraph_cache_hit"]
 
 
+@pytest.mark.extended
 def test_one_graph_serves_every_route_in_order(tmp_path):
     reports = ["1 all-reduces fused with RMSNorm, 1 alone; 1 left: not a sum"]
     env = {"TORCHINDUCTOR_FX_GRAPH_CACHE": "0"}

@@ -10,6 +10,8 @@ import torch
 from fiar.kernels.loader import HOST_FLAGS, SOURCES
 from tests.support.reference import DTYPES, PAYLOADS, Problem
 
+pytestmark = pytest.mark.extended
+
 TARGETS = {
     "aarch64": ("aarch64", []),
     "sse2": ("x86_64", []),

@@ -18,6 +18,8 @@ from tests.serving import stock_jobs
 from tests.vllm.device import RELEASE, models
 from tests.vllm.device.host import Host
 
+pytestmark = pytest.mark.extended
+
 INSTALLED = releases.RELEASES["{}.{}".format(*RELEASE)]
 
 
@@ -44,34 +46,28 @@ class Case:
     gpu: str = "gb200"
 
 
-def slow(case):
-    return pytest.param(case, marks=pytest.mark.extended)
-
-
 CASES = {
     "wider EAGLE-3": Case(4096, 7168, "eagle3", ("crash", "unfused"), eager=False),
     "Markov head first": Case(7168, 7168, "dspark", ("crash", ""), compiled=False),
     "restart": Case(256, 4096, "draft_model", ("crash", "crash"), tp=2),
-    "raised limit": slow(Case(7168, None, None, ("crash", "crash"), eager=False, limit_mib=16)),
-    "raised limit, eager on": slow(Case(7168, None, None, ("crash", ""), limit_mib=16)),
-    "no drafter": slow(Case(7168, None, None, ("", ""))),
-    "wider EAGLE-3, eager on": slow(Case(4096, 7168, "eagle3", ("crash", "unfused"))),
-    "wider standalone": slow(Case(4096, 7168, "draft_model", ("crash", "unfused"))),
-    "narrower standalone": slow(Case(7168, 1024, "draft_model", ("", ""))),
-    "Markov head, compiled": slow(Case(7168, 7168, "dspark", ("crash", ""))),
-    "first width caps": slow(
-        Case(
-            7168,
-            4096,
-            "dflash",
-            ("bypass crash fault", "bypass unfused"),
-            tp=4,
-            compiled=False,
-            max_tokens=8192,
-        )
+    "raised limit": Case(7168, None, None, ("crash", "crash"), eager=False, limit_mib=16),
+    "raised limit, eager on": Case(7168, None, None, ("crash", ""), limit_mib=16),
+    "no drafter": Case(7168, None, None, ("", "")),
+    "wider EAGLE-3, eager on": Case(4096, 7168, "eagle3", ("crash", "unfused")),
+    "wider standalone": Case(4096, 7168, "draft_model", ("crash", "unfused")),
+    "narrower standalone": Case(7168, 1024, "draft_model", ("", "")),
+    "Markov head, compiled": Case(7168, 7168, "dspark", ("crash", "")),
+    "first width caps": Case(
+        7168,
+        4096,
+        "dflash",
+        ("bypass crash fault", "bypass unfused"),
+        tp=4,
+        compiled=False,
+        max_tokens=8192,
     ),
-    "GB300": slow(Case(4096, 7168, "eagle3", ("crash", "unfused"), gpu="gb300")),
-    "H100": slow(Case(4096, 7168, "eagle3", ("crash", "unfused"), gpu="h100", eager=False)),
+    "GB300": Case(4096, 7168, "eagle3", ("crash", "unfused"), gpu="gb300"),
+    "H100": Case(4096, 7168, "eagle3", ("crash", "unfused"), gpu="h100", eager=False),
 }
 
 
@@ -193,7 +189,6 @@ def test_the_defaults_are_the_installed_releases(host):
     assert on_v2 == (releases.V2_ARCHITECTURES_027 if INSTALLED.name == "0.27" else None)
 
 
-@pytest.mark.extended
 def test_a_collected_pass_takes_the_workspace_with_it(host):
     arguments = models.engine_arguments(models.qwen3(host.folder, 4096), 8)
     assert not host.run(stock_jobs.workspace_survives_a_pass, arguments)

@@ -114,15 +114,6 @@ inline void for_each_vector(size_t begin, size_t end, Visit visit) {
   if (begin < end) visit(begin, end - begin, 0);
 }
 
-// Faster than memcpy's string instruction on lines that another core has read.
-__attribute__((flatten)) inline void copy_bytes(char* to, const void* from, size_t bytes) {
-  const size_t words = bytes / 4;
-  for_each_vector(0, words, [=](size_t index, size_t count, size_t) {
-    store<Float32>(to, index, count, load<Float32>(from, index, count));
-  });
-  std::memcpy(to + words * 4, static_cast<const char*>(from) + words * 4, bytes % 4);
-}
-
 struct Operands {
   const void* x;
   void* out;
@@ -152,6 +143,13 @@ __attribute__((flatten)) void sum_into(void* out, Addends<T, kCount> addends, si
   for_each_vector(begin, end, [=](size_t index, size_t count, size_t) {
     store<T>(out, index, count, addends.sum(index, count));
   });
+}
+
+// Faster than memcpy's string instruction on lines that another core has read.
+__attribute__((flatten)) inline void copy_bytes(char* to, const void* from, size_t bytes) {
+  const size_t words = bytes / 4;
+  sum_into(to, Addends<Float32, 1>{&from, 1}, 0, words);  // one addend: no arithmetic
+  std::memcpy(to + words * 4, static_cast<const char*>(from) + words * 4, bytes % 4);
 }
 
 // One row, read from memory once: the second loop finds the new residual in the cache.

@@ -9,15 +9,15 @@
 namespace fiar {
 
 // A long call goes in steps of about this size, so that what one rank wrote is still in a cache
-// when the others read it.
-constexpr size_t kStepBytes = 256 << 10;
+// when the others read it. More ranks take longer to meet.
+constexpr size_t kStepBytes = 256 << 10, kPairStepBytes = 128 << 10;
 
-template <typename T, int kCount>
-void finish_rows(const Operands& operands, Addends<T, kCount> addends, size_t first, size_t last,
+template <typename T, typename Summands>
+void finish_rows(const Operands& operands, Summands addends, size_t first, size_t last,
                  size_t hidden) {
-  if (!operands.weight) return sum_into(operands.out, addends, first * hidden, last * hidden);
+  if (!operands.weight) return sum_into<T>(operands.out, addends, first * hidden, last * hidden);
   for (size_t row = first; row < last; ++row) {
-    sum_and_normalise(operands, addends, row * hidden, hidden);
+    sum_and_normalise<T>(operands, addends, row * hidden, hidden);
   }
 }
 
@@ -25,7 +25,6 @@ template <typename T>
 Outcome run_step(Group& group, const Shape& shape, bool twoshot, size_t rows,
                  const Operands& operands) {
   const size_t hidden = shape.hidden;
-  const auto first_row = [&](int rank) { return rows * rank / group.size; };
   group.begin_step();
   char* own = group.buffer(group.rank);
   copy_bytes(own, operands.x, rows * hidden * sizeof(typename T::Scalar));
@@ -34,31 +33,58 @@ Outcome run_step(Group& group, const Shape& shape, bool twoshot, size_t rows,
   const void* inputs[kMaxRanks];
   for (int rank = 0; rank < group.size; ++rank) inputs[rank] = group.buffer(rank);
   inputs[group.rank] = operands.x;  // not its copy, whose cache lines the peers are fetching
-  if (twoshot) {
-    sum_into(own, Addends<T, 0>{inputs, group.size}, first_row(group.rank) * hidden,
-             first_row(group.rank + 1) * hidden);
-    if (const Outcome outcome = group.meet()) return outcome;
-    for (int rank = 0; rank < group.size; ++rank) {
-      const void* sums = group.buffer(rank);
-      finish_rows(operands, Addends<T, 1>{&sums, 1}, first_row(rank), first_row(rank + 1), hidden);
-    }
-  } else if (group.size == 2) {
-    finish_rows(operands, Addends<T, 2>{inputs, 2}, 0, rows, hidden);
-  } else {
-    finish_rows(operands, Addends<T, 0>{inputs, group.size}, 0, rows, hidden);
+  const Addends<T, 0> all{inputs, group.size};
+  if (!twoshot) {
+    finish_rows<T>(operands, all, 0, rows, hidden);
+    return kDone;
   }
+
+  const auto first_row = [&](int rank) { return rows * rank / group.size; };
+  const auto finish_share = [&](int rank) {
+    const void* sums = group.buffer(rank);
+    finish_rows<T>(operands, Addends<T, 1>{&sums, 1}, first_row(rank), first_row(rank + 1), hidden);
+  };
+  sum_into<T>(own, all, first_row(group.rank) * hidden, first_row(group.rank + 1) * hidden);
+  finish_share(group.rank);  // now: after the meeting, a pair's buffer belongs to the other rank
+  if (const Outcome outcome = group.meet()) return outcome;
+  for (int rank = 0; rank < group.size; ++rank) {
+    if (rank != group.rank) finish_share(rank);
+  }
+  return kDone;
+}
+
+// One-shot for two ranks, starting at `row`. It sends the next step's rows as it sums its own.
+template <typename T>
+Outcome run_pair_step(Group& group, const Shape& shape, size_t row, size_t rows,
+                      const Operands& operands) {
+  const size_t bytes = rows * shape.hidden * sizeof(typename T::Scalar);
+  group.begin_step();
+  if (row == 0) copy_bytes(group.buffer(group.rank), operands.x, bytes);
+  if (const Outcome outcome = group.meet_on(shape)) return outcome;
+
+  char* traded = group.buffer(1 - group.rank);
+  const void* inputs[] = {traded, traded};
+  inputs[group.rank] = operands.x;
+  const size_t next_rows = std::min<size_t>(rows, shape.tokens - row - rows);
+  const char* next = static_cast<const char*>(operands.x) + bytes;
+  finish_rows<T>(operands, TradedAddends<T>{inputs[0], inputs[1], next, traded}, 0, next_rows,
+                 shape.hidden);
+  finish_rows<T>(operands, Addends<T, 2>{inputs, 2}, next_rows, rows, shape.hidden);
   return kDone;
 }
 
 template <typename T>
 Outcome all_reduce(Group& group, const Shape& shape, bool twoshot, Operands operands) {
   if (const Outcome outcome = group.verdict()) return outcome;
+  const bool is_pair = group.size == 2 && !twoshot;
   const size_t row_bytes = shape.hidden * sizeof(typename T::Scalar);
-  size_t step_rows = std::max<size_t>(kStepBytes / row_bytes, 1);
+  size_t step_rows = std::max<size_t>((is_pair ? kPairStepBytes : kStepBytes) / row_bytes, 1);
   if (twoshot) step_rows = (step_rows + group.size - 1) / group.size * group.size;
   for (size_t row = 0; row < shape.tokens; row += step_rows) {
     const size_t rows = std::min<size_t>(step_rows, shape.tokens - row);
-    if (const Outcome outcome = run_step<T>(group, shape, twoshot, rows, operands)) return outcome;
+    const Outcome outcome = is_pair ? run_pair_step<T>(group, shape, row, rows, operands)
+                                    : run_step<T>(group, shape, twoshot, rows, operands);
+    if (outcome) return outcome;
     const auto advance = [&](auto*& data) {
       if (data) data = (char*)data + rows * row_bytes;
     };

@@ -127,6 +127,7 @@ struct Operands {
 // Arrays to be summed in order, in fp32. kCount is their number, or 0 if only `count` has it.
 template <typename T, int kCount>
 struct Addends {
+  static constexpr bool kNeedsRounding = kCount != 1;
   const void* const* arrays;
   int count;
 
@@ -137,9 +138,24 @@ struct Addends {
   }
 };
 
-template <typename T, int kCount>
-__attribute__((flatten)) void sum_into(void* out, Addends<T, kCount> addends, size_t begin,
-                                       size_t end) {
+// The inputs of two ranks. Once read, the peer's is replaced by `reply`, while its line is at hand.
+template <typename T>
+struct TradedAddends {
+  static constexpr bool kNeedsRounding = true;
+  const void *first, *second, *reply;
+  void* traded;  // `first` or `second`
+
+  Floats sum(size_t index, size_t lanes) const {
+    const Floats total = load<T>(first, index, lanes) + load<T>(second, index, lanes);
+    using Scalar = typename T::Scalar;
+    std::memcpy(static_cast<Scalar*>(traded) + index, static_cast<const Scalar*>(reply) + index,
+                lanes * sizeof(Scalar));
+    return total;
+  }
+};
+
+template <typename T, typename Summands>
+__attribute__((flatten)) void sum_into(void* out, Summands addends, size_t begin, size_t end) {
   for_each_vector(begin, end, [=](size_t index, size_t count, size_t) {
     store<T>(out, index, count, addends.sum(index, count));
   });
@@ -148,13 +164,13 @@ __attribute__((flatten)) void sum_into(void* out, Addends<T, kCount> addends, si
 // Faster than memcpy's string instruction on lines that another core has read.
 __attribute__((flatten)) inline void copy_bytes(char* to, const void* from, size_t bytes) {
   const size_t words = bytes / 4;
-  sum_into(to, Addends<Float32, 1>{&from, 1}, 0, words);  // one addend: no arithmetic
+  sum_into<Float32>(to, Addends<Float32, 1>{&from, 1}, 0, words);  // one addend: no arithmetic
   std::memcpy(to + words * 4, static_cast<const char*>(from) + words * 4, bytes % 4);
 }
 
 // One row, read from memory once: the second loop finds the new residual in the cache.
-template <typename T, int kCount>
-__attribute__((flatten)) void sum_and_normalise(const Operands operands, Addends<T, kCount> addends,
+template <typename T, typename Summands>
+__attribute__((flatten)) void sum_and_normalise(const Operands operands, Summands addends,
                                                 size_t begin, size_t hidden) {
   Floats squares[kWays] = {};
   for_each_vector(begin, begin + hidden, [&](size_t index, size_t count, size_t way) {
@@ -162,7 +178,7 @@ __attribute__((flatten)) void sum_and_normalise(const Operands operands, Addends
     __builtin_prefetch(static_cast<typename T::Scalar*>(operands.out) + index, 1, 2);
     Floats total = addends.sum(index, count);
     if (operands.residual) {
-      if constexpr (kCount != 1) total = T::round_sum(total);
+      if constexpr (Summands::kNeedsRounding) total = T::round_sum(total);
       total += load<T>(operands.residual, index, count);
     }
     store<T>(operands.residual_out, index, count, total);

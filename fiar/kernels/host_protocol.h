@@ -3,13 +3,17 @@
 // Interface. Each rank has a header and two buffers. Step n of the group uses buffer n % 2.
 //   one-shot: a rank copies its input into its buffer, meets the others, and sums all the buffers.
 //   two-shot: after that meeting it sums only its share of the rows, in place; they meet again, and
-//             each reads every share.
+//             each reads the others' shares.
 //
 // Arrival. A meeting is one counter that only grows. Adding to it releases what the rank wrote, and
 // seeing it reach the target acquires what all wrote, on weakly ordered CPUs too.
 //
 // Reuse. A rank writes a buffer again only after the meeting of the step between, which no rank
 // joins before it has finished reading.
+//
+// A pair of ranks trade their first buffers at each step instead, so that each writes the cache
+// lines that it has just read. That is safe because a buffer then has one reader: no rank reads
+// what it wrote after a step's last meeting.
 //
 // Failure. A rank holds a lock on its byte of the file, which the kernel drops when it dies. The
 // first rank to find a peer dead, late or at odds publishes the verdict, and all ranks adopt it.
@@ -73,6 +77,7 @@ class Group {
   Header& header(int of) const { return *reinterpret_cast<Header*>(memory_ + of * rank_bytes_); }
 
   char* buffer(int of) const {
+    if (size == 2) return memory_ + (of + steps_) % 2 * rank_bytes_ + kHeaderBytes;
     return memory_ + of * rank_bytes_ + kHeaderBytes + steps_ % 2 * buffer_bytes_;
   }
 

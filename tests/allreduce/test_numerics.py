@@ -34,8 +34,22 @@ def test_every_form_of_call_on_every_route():
     assert stats["oneshot"] and stats["chunked"] and stats["collective"]
 
 
-def test_a_row_does_not_depend_on_batch_strategy_or_chunking():
-    results = run_ranks(3, contract.invariance, "cpu", "host")
+def every_form_in_several_steps(group):
+    with contract.open_allreduce(group, "cpu", "host") as ar:
+        for tokens, hidden in (18, 7168), (22, 7173):  # the last step is full, and short
+            contract.variants(ar, tokens, hidden)
+            contract.layouts(ar, tokens, hidden)
+        return ar.stats()
+
+
+def test_a_pair_sends_the_next_step_while_it_sums():
+    stats = run_ranks(2, every_form_in_several_steps)[0]
+    assert sum(stats.values()) == stats["oneshot"]
+
+
+@pytest.mark.parametrize("world_size", [2, 3])
+def test_a_row_does_not_depend_on_batch_strategy_or_chunking(world_size):
+    results = run_ranks(world_size, contract.invariance, "cpu", "host")
     digests, kinds = results[0]
     assert kinds == {"oneshot", "twoshot", "chunked"}
     assert len(digests) == 1

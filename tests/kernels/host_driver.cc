@@ -29,8 +29,9 @@ int main(int, char** argv) {
       char* own = &out[2 * rank * bytes];
       const fiar::Operands operands{&in[rank * bytes],  own,         &in[(ranks + 1) * bytes],
                                     &in[ranks * bytes], own + bytes, 1e-5f, 0.0f, dtype == 2};
-      for (int call = 0; call < 5; ++call) {
-        if (run(group, shape, atoi(argv[5]), operands)) exit(3);
+      // Each strategy follows each, and the one that was asked for comes last.
+      for (const int is_other : {0, 1, 1, 0, 0}) {
+        if (run(group, shape, atoi(argv[5]) != is_other, operands)) exit(3);
       }
     });
   }

@@ -1,5 +1,6 @@
 """The CPU kernel on each instruction set: the other one under QEMU, and races under a sanitizer."""
 
+import itertools
 import platform
 import subprocess
 from pathlib import Path
@@ -31,9 +32,9 @@ def test_the_recipe_holds(target, tmp_path):
     subprocess.run([compiler, *options, f"-I{SOURCES}", source, "-o", driver], check=True)
     # ThreadSanitizer's fixed address map can clash with address randomisation.
     runner = ["setarch", "-R"] if is_native else [f"qemu-{machine}"]
-    for code, dtype in enumerate(DTYPES):
+    for ranks, (code, dtype) in itertools.product((2, 3), enumerate(DTYPES)):
         for twoshot, payload in (0, PAYLOADS[1]), (1, PAYLOADS[2]):
-            ranks, tokens, hidden = 3, 22, 7173  # several steps, and a tail on each row
+            tokens, hidden = 22, 7173  # several steps, and a tail on each row
             problem = Problem.make(ranks, tokens, hidden, dtype, code, payload)
             tensors = problem.inputs, problem.residual, problem.weight
             done = subprocess.run(

@@ -1,9 +1,9 @@
 """Host buffers for FlashInfer's planner, each safe to overwrite when it is handed out.
 
 The planner fills a buffer and queues its copy in one native call, so an event that says "copied"
-can only be recorded afterwards. Querying and recording an event costs a tenth of a small plan. So a
-thread borrows a few buffers at a time, for one stream, and returns them behind one event when it
-needs more, changes stream or ends.
+can only be recorded afterwards. Querying and recording an event costs a quarter of a small plan. So
+a thread borrows a few buffers at a time, for one stream, and returns them behind one event when it
+needs more, changes stream or ends. If the stream has run dry, it just uses them again.
 """
 
 import sys
@@ -16,7 +16,9 @@ from fiar.capacity.units import MIB
 
 _FLASHINFER_STAGING_BYTES = 8 * MIB
 _POOL_BYTES = 112 * MIB
-_BUFFERS_A_LOAN = 3
+_FEWEST_BUFFERS = 6
+# A loan that is used up may not have its event yet, so the host is sure of the other 9 buffers.
+_BUFFERS_A_LOAN = 5
 
 
 class _Pool:
@@ -26,9 +28,11 @@ class _Pool:
         self._buffer_bytes = buffer_bytes
         self._lock = threading.Lock()
         # All at once: pinning takes milliseconds, which would stall a host that runs ahead.
-        count = max(2 * _BUFFERS_A_LOAN, _POOL_BYTES // buffer_bytes)
+        count = max(_FEWEST_BUFFERS, _POOL_BYTES // buffer_bytes)
+        self._loan_size = min(_BUFFERS_A_LOAN, count // 2)
         self._free = [self._allocate() for _ in range(count)]
         self._copying: list[tuple[torch.cuda.Event, list[torch.Tensor]]] = []  # oldest first
+        self._spare_events: list[torch.cuda.Event] = []
 
     def lend(self) -> list[torch.Tensor]:
         """Buffers that no queued copy reads. Waits only if there is none, and for one event."""
@@ -38,22 +42,23 @@ class _Pool:
             for copied, buffers in copying:
                 if copied.query():
                     self._free += buffers
+                    self._spare_events.append(copied)
                 else:
                     self._copying.append((copied, buffers))
             if not self._free and self._copying:
                 self._copying[0][0].synchronize()
                 self._free += self._copying.pop(0)[1]
             # The last ones freed are still in the CPU's cache.
-            loan = self._free[-_BUFFERS_A_LOAN:]
-            del self._free[-_BUFFERS_A_LOAN:]
+            loan = self._free[-self._loan_size :]
+            del self._free[-self._loan_size :]
         return loan or [self._allocate()]  # threads have borrowed them all
 
     def take_back(
         self, unused: list[torch.Tensor], used: list[torch.Tensor], stream: torch.cuda.Stream
     ) -> None:
-        copied = torch.cuda.Event()
-        copied.record(stream)
         with self._lock:
+            copied = self._spare_events.pop() if self._spare_events else torch.cuda.Event()
+            copied.record(stream)
             self._free += unused
             self._copying.append((copied, used))
 
@@ -74,7 +79,7 @@ class ThreadBuffers:
     def take_pinned(self, device_index: int, size_bytes: int) -> torch.Tensor:
         # The raw handle, since torch.cuda.current_stream costs more than all the rest.
         purpose = device_index, size_bytes, torch._C._cuda_getCurrentRawStream(device_index)
-        if purpose != self._lent_for or not self._unused:
+        if purpose != self._lent_for or not (self._unused or self._renew()):
             self._borrow(purpose)
         buffer = self._unused.pop()
         self._used.append(buffer)
@@ -85,6 +90,13 @@ class ThreadBuffers:
         if self._pageable is None or self._pageable.nbytes < size_bytes:
             self._pageable = torch.empty(size_bytes, dtype=torch.uint8, device="cpu")
         return self._pageable
+
+    def _renew(self) -> bool:
+        """An idle GPU is waiting for the host, so this is where a plan's time counts most."""
+        if self._lender is None or not self._lender[1].query():
+            return False
+        self._unused, self._used = self._used[::-1], []
+        return True
 
     def _borrow(self, purpose: tuple[int, int, int]) -> None:
         device_index, size_bytes, _ = purpose

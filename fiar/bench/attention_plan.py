@@ -1,6 +1,7 @@
 """Host time of the decode wrapper's `plan()`: stock, and under each mode of the staging guard."""
 
 import functools
+import itertools
 import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -15,7 +16,8 @@ IMPLEMENTATIONS = ("stock", "pageable", "events")
 PLANS_AHEAD = 8
 _QO_HEADS, _KV_HEADS, _HEAD_DIM, _PAGE_TOKENS = 8, 2, 64, 16
 _PAGES_A_REQUEST, _POOL_PAGES = 32, 256
-_BUSY_CYCLES = 200_000_000  # about 0.1 s
+_CYCLES_A_US = 2000  # roughly
+_LONG_BUSY_US = 100_000
 _WARM_UP_PLANS = 30
 _SCRATCH_BYTES = 1024 * MIB  # graph-mode plans reserve 32 KiB a request
 
@@ -38,8 +40,10 @@ def measure(batches: Sequence[int], repeats: int, device: str = "cuda") -> Itera
     for entry in "plan", "fast_decode_plan":
         for batch in batches:
             made = {name: _make(name, entry, batch, scratch) for name in IMPLEMENTATIONS}
-            samples_us = _sample_us({name: plan for name, (_, plan) in made.items()}, repeats)
-            times_us = {name: statistics.median(samples_us[name]) for name in made}
+            plans = {name: plan for name, (_, plan) in made.items()}
+            samples_us = _sample_us(plans, repeats)
+            times_us = _medians(samples_us)
+            busy_times_us = _medians(_sample_us(plans, repeats, busy_us=2 * times_us["stock"]))
             outputs = _outputs([wrapper for wrapper, _ in made.values()], batch, device)
             for (name, (_, plan)), output in zip(made.items(), outputs, strict=True):
                 longest_ms, waited = _plan_behind_busy_gpu(plan)
@@ -50,6 +54,7 @@ def measure(batches: Sequence[int], repeats: int, device: str = "cuda") -> Itera
                     "time_us": round(times_us[name], 2),
                     "ratio_to_stock": round(times_us[name] / times_us["stock"], 3),
                     "mean_ratio": round(sum(samples_us[name]) / sum(samples_us["stock"]), 3),
+                    "busy_ratio": round(busy_times_us[name] / busy_times_us["stock"], 3),
                     "longest_ahead_ms": round(longest_ms, 3),
                     "waited": waited,
                     "wrong": int((output != outputs[0]).sum()),
@@ -90,22 +95,30 @@ def _time_ns(plan: Plan) -> int:
     return time.perf_counter_ns() - start_ns
 
 
-def _sample_us(plans: dict[str, Plan], repeats: int) -> dict[str, list[float]]:
-    """The implementations take turns, in changing order, so that drift falls on all alike."""
-    names = list(plans)
-    samples_ns: dict[str, list[int]] = {name: [] for name in names}
-    for turn in range(_WARM_UP_PLANS + repeats):
-        first = turn % len(names)
-        for name in names[first:] + names[:first]:
+def _sample_us(plans: dict[str, Plan], repeats: int, busy_us: float = 0) -> dict[str, list[float]]:
+    """The implementations take turns, in every order, so that drift falls on all alike.
+
+    With `busy_us`, each plan is made while a kernel of that length is running.
+    """
+    samples_ns: dict[str, list[int]] = {name: [] for name in plans}
+    orders = itertools.cycle(itertools.permutations(plans))
+    for order in itertools.islice(orders, _WARM_UP_PLANS + repeats):
+        for name in order:
             torch.cuda.synchronize()
+            if busy_us:
+                torch.cuda._sleep(int(busy_us * _CYCLES_A_US))
             samples_ns[name].append(_time_ns(plans[name]))
-    return {name: [ns / 1e3 for ns in samples_ns[name][_WARM_UP_PLANS:]] for name in names}
+    return {name: [ns / 1e3 for ns in samples_ns[name][_WARM_UP_PLANS:]] for name in plans}
+
+
+def _medians(samples: dict[str, list[float]]) -> dict[str, float]:
+    return {name: statistics.median(each) for name, each in samples.items()}
 
 
 def _plan_behind_busy_gpu(plan: Plan) -> tuple[float, bool]:
     """The longest of a run of plans, and whether the GPU had got free before they were done."""
     torch.cuda.synchronize()
-    torch.cuda._sleep(_BUSY_CYCLES)
+    torch.cuda._sleep(_LONG_BUSY_US * _CYCLES_A_US)
     free = torch.cuda.Event()
     free.record()
     longest_ns = max(_time_ns(plan) for _ in range(1 + PLANS_AHEAD))

@@ -64,6 +64,9 @@ class SimulatedStream:
             self.queue.append(work)
             self.run_while(lambda: not self.held)
 
+    def query(self):
+        return not self.queue
+
     def run_while(self, condition):
         with self._lock:
             while self.queue and condition():

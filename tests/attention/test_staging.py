@@ -64,7 +64,7 @@ def test_the_guard_outlasts_reset_workspace_buffer(any_gpu, mode, size_mib):
 
 
 @pytest.mark.parametrize("make_case", [plans.decode, plans.fast_decode_plan])
-@pytest.mark.parametrize(("count", "waits"), [(11, False), (30, True)])
+@pytest.mark.parametrize(("count", "waits"), [(9, False), (30, True)])
 def test_the_host_runs_ahead_until_the_buffers_run_out(any_gpu, make_case, count, waits):
     expected = expected_metadata(any_gpu, make_case, range(count))
     case = make_case(any_gpu.device)

@@ -5,9 +5,11 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import flashinfer
 import pytest
+import torch
 
 from fiar import SetupError, UsageError
 from fiar.attention import guard_staging, wrappers
@@ -130,6 +132,43 @@ def test_taking_turns_between_streams_wastes_no_buffers(simulated_gpu):
         assert case.on_device()[0][written].equal(metadata)
 
 
+@pytest.mark.parametrize("is_idle", [True, False])
+@pytest.mark.parametrize("earlier_plans", range(11))
+def test_9_plans_fit_wherever_in_a_loan_the_gpu_stalls(simulated_gpu, earlier_plans, is_idle):
+    expected = expected_metadata(simulated_gpu, plans.fast_decode_plan, range(9))
+    guard_staging()
+    case = plans.fast_decode_plan("cpu")
+    for number in range(earlier_plans):
+        if not is_idle:
+            simulated_gpu.hold()
+        case.plan(number)
+        simulated_gpu.finish()
+    assert plan_ahead(simulated_gpu, case, expected) == ([True] * 9, True)
+
+
+def test_an_idle_stream_needs_no_event(simulated_gpu):
+    guard_staging()
+    case = plans.fast_decode_plan("cpu")
+    with mock.patch.object(torch.cuda, "Event") as make_event:
+        for number in range(30):
+            case.plan(number)
+    make_event.assert_not_called()
+
+
+def test_a_host_that_stays_8_plans_ahead_never_waits(simulated_gpu):
+    guard_staging()
+    case, ends, stream = plans.fast_decode_plan("cpu"), [], simulated_gpu.stream
+    simulated_gpu.hold()
+    for number in range(60):
+        if number > 8:
+            ends[number - 9].synchronize()
+        queued = list(stream.queue)
+        case.plan(number)
+        assert stream.queue[: len(queued)] == queued, number
+        ends.append(torch.cuda.Event())
+        ends[-1].record()
+
+
 def test_threads_never_hold_the_same_buffer(simulated_gpu):
     """Between reading the attribute and the native call, another thread may plan."""
     guard_staging()
@@ -145,7 +184,7 @@ def test_threads_never_hold_the_same_buffer(simulated_gpu):
 
 
 def test_buffers_of_finished_threads_come_back(simulated_gpu):
-    expected = expected_metadata(simulated_gpu, plans.decode, range(11))
+    expected = expected_metadata(simulated_gpu, plans.decode, range(9))
     guard_staging()
     case, everyone = plans.decode("cpu"), threading.Barrier(10)
 
@@ -155,7 +194,7 @@ def test_buffers_of_finished_threads_come_back(simulated_gpu):
 
     with ThreadPoolExecutor(everyone.parties) as pool:
         list(pool.map(hold_a_buffer, range(everyone.parties)))
-    assert plan_ahead(simulated_gpu, case, expected) == ([True] * 11, True)
+    assert plan_ahead(simulated_gpu, case, expected) == ([True] * 9, True)
 
 
 def test_the_dispatcher_needs_no_torch():

@@ -4,6 +4,8 @@ The planner fills a buffer and queues its copy in one native call, so an event t
 can only be recorded afterwards. Querying and recording an event costs a quarter of a small plan. So
 a thread borrows a few buffers at a time, for one stream, and returns them behind one event when it
 needs more, changes stream or ends. If the stream has run dry, it just uses them again.
+
+This relies on each buffer's copy being queued before its thread takes another, as in all wrappers.
 """
 
 import sys
@@ -17,8 +19,8 @@ from fiar.capacity.units import MIB
 _FLASHINFER_STAGING_BYTES = 8 * MIB
 _POOL_BYTES = 112 * MIB
 _FEWEST_BUFFERS = 6
-# A loan that is used up may not have its event yet, so the host is sure of the other 9 buffers.
-_BUFFERS_A_LOAN = 5
+# A loan has no event until it comes back, so a host can run ahead only on the buffers outside it.
+_BUFFERS_KEPT_BACK = 9
 
 
 class _Pool:
@@ -29,18 +31,19 @@ class _Pool:
         self._lock = threading.Lock()
         # All at once: pinning takes milliseconds, which would stall a host that runs ahead.
         count = max(_FEWEST_BUFFERS, _POOL_BYTES // buffer_bytes)
-        self._loan_size = min(_BUFFERS_A_LOAN, count // 2)
         self._free = [self._allocate() for _ in range(count)]
         self._copying: list[tuple[torch.cuda.Event, list[torch.Tensor]]] = []  # oldest first
         self._spare_events: list[torch.cuda.Event] = []
+        self._unlent_count = count
 
-    def lend(self) -> list[torch.Tensor]:
+    def lend(self, only_one: bool) -> list[torch.Tensor]:
         """Buffers that no queued copy reads. Waits only if there is none, and for one event."""
         with self._lock:
+            wanted = 1 if only_one else max(self._unlent_count - _BUFFERS_KEPT_BACK, 1)
             # Streams advance separately, so the oldest need not be the first to finish.
             copying, self._copying = self._copying, []
             for copied, buffers in copying:
-                if copied.query():
+                if len(self._free) < wanted and copied.query():
                     self._free += buffers
                     self._spare_events.append(copied)
                 else:
@@ -49,9 +52,10 @@ class _Pool:
                 self._copying[0][0].synchronize()
                 self._free += self._copying.pop(0)[1]
             # The last ones freed are still in the CPU's cache.
-            loan = self._free[-self._loan_size :]
-            del self._free[-self._loan_size :]
-        return loan or [self._allocate()]  # threads have borrowed them all
+            loan = self._free[-wanted:] or [self._allocate()]  # threads have borrowed them all
+            self._unlent_count -= min(wanted, len(self._free))
+            del self._free[-wanted:]
+        return loan
 
     def take_back(
         self, unused: list[torch.Tensor], used: list[torch.Tensor], stream: torch.cuda.Stream
@@ -61,6 +65,7 @@ class _Pool:
             copied.record(stream)
             self._free += unused
             self._copying.append((copied, used))
+            self._unlent_count += len(unused) + len(used)
 
     def _allocate(self) -> torch.Tensor:
         return torch.empty(self._buffer_bytes, dtype=torch.uint8, device="cpu", pin_memory=True)
@@ -93,19 +98,20 @@ class ThreadBuffers:
 
     def _renew(self) -> bool:
         """An idle GPU is waiting for the host, so this is where a plan's time counts most."""
-        if self._lender is None or not self._lender[1].query():
+        if self._lender is None or len(self._used) < 2 or not self._lender[1].query():
             return False
         self._unused, self._used = self._used[::-1], []
         return True
 
     def _borrow(self, purpose: tuple[int, int, int]) -> None:
         device_index, size_bytes, _ = purpose
-        lender = self._lender
-        if lender is None or purpose != self._lent_for:
-            lender = _find_pool(device_index, size_bytes), torch.cuda.current_stream(device_index)
-        loan = lender[0].lend()  # first, so that no buffer is handed out twice running
         self._give_back()
-        self._lent_for, self._lender, self._unused = purpose, lender, loan
+        is_first = purpose != self._lent_for
+        if self._lender is None or is_first:
+            stream = torch.cuda.current_stream(device_index)
+            self._lent_for, self._lender = purpose, (_find_pool(device_index, size_bytes), stream)
+        # A thread that plans once, or keeps changing stream, would only hoard more.
+        self._unused = self._lender[0].lend(only_one=is_first)
 
     def _give_back(self) -> None:
         if self._lender is not None and self._used:

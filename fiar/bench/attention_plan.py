@@ -42,8 +42,7 @@ def measure(batches: Sequence[int], repeats: int, device: str = "cuda") -> Itera
             made = {name: _make(name, entry, batch, scratch) for name in IMPLEMENTATIONS}
             plans = {name: plan for name, (_, plan) in made.items()}
             samples_us = _sample_us(plans, repeats)
-            times_us = _medians(samples_us)
-            busy_times_us = _medians(_sample_us(plans, repeats, busy_us=2 * times_us["stock"]))
+            busy_samples_us = _sample_us(plans, repeats, 2 * statistics.median(samples_us["stock"]))
             outputs = _outputs([wrapper for wrapper, _ in made.values()], batch, device)
             for (name, (_, plan)), output in zip(made.items(), outputs, strict=True):
                 longest_ms, waited = _plan_behind_busy_gpu(plan)
@@ -51,10 +50,12 @@ def measure(batches: Sequence[int], repeats: int, device: str = "cuda") -> Itera
                     "entry": entry,
                     "batch": batch,
                     "implementation": name,
-                    "time_us": round(times_us[name], 2),
-                    "ratio_to_stock": round(times_us[name] / times_us["stock"], 3),
-                    "mean_ratio": round(sum(samples_us[name]) / sum(samples_us["stock"]), 3),
-                    "busy_ratio": round(busy_times_us[name] / busy_times_us["stock"], 3),
+                    "time_us": round(statistics.median(samples_us[name]), 2),
+                    "ratio_to_stock": _ratio(statistics.median, samples_us, name),
+                    # The means show what only some plans pay: a query, or an event.
+                    "mean_ratio": _ratio(statistics.fmean, samples_us, name),
+                    "busy_ratio": _ratio(statistics.median, busy_samples_us, name),
+                    "busy_mean_ratio": _ratio(statistics.fmean, busy_samples_us, name),
                     "longest_ahead_ms": round(longest_ms, 3),
                     "waited": waited,
                     "wrong": int((output != outputs[0]).sum()),
@@ -111,8 +112,10 @@ def _sample_us(plans: dict[str, Plan], repeats: int, busy_us: float = 0) -> dict
     return {name: [ns / 1e3 for ns in samples_ns[name][_WARM_UP_PLANS:]] for name in plans}
 
 
-def _medians(samples: dict[str, list[float]]) -> dict[str, float]:
-    return {name: statistics.median(each) for name, each in samples.items()}
+def _ratio(
+    average: Callable[[list[float]], float], samples: dict[str, list[float]], name: str
+) -> float:
+    return round(average(samples[name]) / average(samples["stock"]), 3)
 
 
 def _plan_behind_busy_gpu(plan: Plan) -> tuple[float, bool]:

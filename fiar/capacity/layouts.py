@@ -201,7 +201,7 @@ class CudaLayout(Layout):
 
 @dataclass(frozen=True)
 class HostLayout(Layout):
-    """fiar's CPU workspace: two buffers a rank, which hold its own input for the others to read."""
+    """fiar's CPU workspace: two buffers a rank, each for one rank's input. A pair touches one."""
 
     granularity_bytes: int = 4 * KIB
 

@@ -1,6 +1,6 @@
 // The protocol of fiar's CPU all-reduce, over one shared file that every rank maps.
 //
-// Interface. Each rank has a header and two buffers. Step n of the group uses buffer n % 2.
+// Interface. Each rank has a header and two buffers. Step n uses buffer n % 2, but for a pair.
 //   one-shot: a rank copies its input into its buffer, meets the others, and sums all the buffers.
 //   two-shot: after that meeting it sums only its share of the rows, in place; they meet again, and
 //             each reads the others' shares.
@@ -11,9 +11,9 @@
 // Reuse. A rank writes a buffer again only after the meeting of the step between, which no rank
 // joins before it has finished reading.
 //
-// A pair of ranks trade their first buffers at each step instead, so that each writes the cache
-// lines that it has just read. That is safe because a buffer then has one reader: no rank reads
-// what it wrote after a step's last meeting.
+// A pair of ranks uses only the first buffers, and trades them at each step, so that each rank
+// writes the cache lines that it has just read. That is safe because, after a step's last meeting,
+// a buffer has one reader: the rank that did not write it.
 //
 // Failure. A rank holds a lock on its byte of the file, which the kernel drops when it dies. The
 // first rank to find a peer dead, late or at odds publishes the verdict, and all ranks adopt it.
@@ -93,7 +93,7 @@ class Group {
     return verdict == kBeingWritten ? kDead : Outcome(verdict);
   }
 
-  // Moves on to the other buffer. The caller fills it, and then calls meet_on().
+  // Moves on to the other buffer, which must hold this rank's input before meet_on().
   void begin_step() { ++steps_; }
 
   Outcome meet_on(const Shape& own) {

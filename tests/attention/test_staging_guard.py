@@ -1,5 +1,6 @@
 """What the guard finds, reports and refuses, and its buffers under threads and streams."""
 
+import contextlib
 import inspect
 import subprocess
 import sys
@@ -14,6 +15,7 @@ import torch
 from fiar import SetupError, UsageError
 from fiar.attention import guard_staging, wrappers
 from tests.attention import plans
+from tests.attention.gpus import SimulatedEvent
 from tests.attention.plans import expected_metadata, plan_ahead
 
 
@@ -149,24 +151,52 @@ def test_9_plans_fit_wherever_in_a_loan_the_gpu_stalls(simulated_gpu, earlier_pl
 def test_an_idle_stream_needs_no_event(simulated_gpu):
     guard_staging()
     case = plans.fast_decode_plan("cpu")
-    with mock.patch.object(torch.cuda, "Event") as make_event:
+    for number in range(2):
+        case.plan(number)
+    with mock.patch.object(SimulatedEvent, "record") as record:
         for number in range(30):
             case.plan(number)
-    make_event.assert_not_called()
+    record.assert_not_called()
 
 
-def test_a_host_that_stays_8_plans_ahead_never_waits(simulated_gpu):
-    guard_staging()
-    case, ends, stream = plans.fast_decode_plan("cpu"), [], simulated_gpu.stream
-    simulated_gpu.hold()
-    for number in range(60):
-        if number > 8:
-            ends[number - 9].synchronize()
-        queued = list(stream.queue)
+def waits_while_ahead(gpu, case, plans_ahead, count):
+    """How many plans waited, with the GPU always that many plans behind."""
+    ends, waits = [], 0
+    gpu.hold()
+    for number in range(count):
+        if number > plans_ahead:
+            ends[number - plans_ahead - 1].synchronize()
+        queued = list(gpu.stream.queue)
         case.plan(number)
-        assert stream.queue[: len(queued)] == queued, number
+        waits += gpu.stream.queue[: len(queued)] != queued
         ends.append(torch.cuda.Event())
         ends[-1].record()
+    return waits
+
+
+@pytest.mark.parametrize(
+    ("plans_of_idle_threads", "plans_ahead"), [([], 8), ([1], 8), ([1, 1, 1], 8), ([40], 7)]
+)
+def test_a_host_that_stays_ahead_never_waits(simulated_gpu, plans_of_idle_threads, plans_ahead):
+    guard_staging()
+    case = plans.fast_decode_plan("cpu")
+    with contextlib.ExitStack() as alive:
+        for count in plans_of_idle_threads:
+            thread = alive.enter_context(ThreadPoolExecutor(1))
+            list(thread.map(case.plan, range(count)))
+        assert waits_while_ahead(simulated_gpu, case, plans_ahead, 60) == 0
+        assert waits_while_ahead(simulated_gpu, case, 14, 60) > 0
+
+
+@pytest.mark.parametrize("earlier_plans", range(9, 20))
+def test_a_change_of_stream_does_not_wait(simulated_gpu, earlier_plans):
+    guard_staging()
+    case, stream = plans.fast_decode_plan("cpu"), simulated_gpu.stream
+    waits_while_ahead(simulated_gpu, case, 7, earlier_plans)  # which leaves 8 queued
+    queued = list(stream.queue)
+    with simulated_gpu.new_stream():
+        case.plan(0)
+    assert stream.queue[: len(queued)] == queued
 
 
 def test_threads_never_hold_the_same_buffer(simulated_gpu):

@@ -11,6 +11,14 @@ namespace fiar {
 // A long call goes in steps of about this size, so that what one rank wrote is still in a cache
 // when the others read it. More ranks take longer to meet.
 constexpr size_t kStepBytes = 256 << 10, kPairStepBytes = 128 << 10;
+// Four tensors of this size outgrow a core's share of the cache, so the output would not stay there.
+constexpr size_t kStreamedBytes = 6 << 20, kLineBytes = 64;
+
+inline bool should_stream_out(const Operands& operands, size_t tokens, size_t row_bytes) {
+  const bool is_cached = operands.out == operands.x || operands.out == operands.residual;
+  const bool is_aligned = (reinterpret_cast<uintptr_t>(operands.out) | row_bytes) % kLineBytes == 0;
+  return tokens * row_bytes >= kStreamedBytes && is_aligned && !is_cached;
+}
 
 template <typename T, typename Summands>
 void finish_rows(const Operands& operands, Summands addends, size_t first, size_t last,
@@ -80,18 +88,20 @@ Outcome all_reduce(Group& group, const Shape& shape, bool twoshot, Operands oper
   const size_t row_bytes = shape.hidden * sizeof(typename T::Scalar);
   size_t step_rows = std::max<size_t>((is_pair ? kPairStepBytes : kStepBytes) / row_bytes, 1);
   if (twoshot) step_rows = (step_rows + group.size - 1) / group.size * group.size;
-  for (size_t row = 0; row < shape.tokens; row += step_rows) {
+  operands.streams_out = should_stream_out(operands, shape.tokens, row_bytes);
+  Outcome outcome = kDone;
+  for (size_t row = 0; row < shape.tokens && !outcome; row += step_rows) {
     const size_t rows = std::min<size_t>(step_rows, shape.tokens - row);
-    const Outcome outcome = is_pair ? run_pair_step<T>(group, shape, row, rows, operands)
-                                    : run_step<T>(group, shape, twoshot, rows, operands);
-    if (outcome) return outcome;
+    outcome = is_pair ? run_pair_step<T>(group, shape, row, rows, operands)
+                      : run_step<T>(group, shape, twoshot, rows, operands);
     const auto advance = [&](auto*& data) {
       if (data) data = (char*)data + rows * row_bytes;
     };
     advance(operands.x), advance(operands.out);
     advance(operands.residual), advance(operands.residual_out);
   }
-  return kDone;
+  if (operands.streams_out) end_streaming();
+  return outcome;
 }
 
 }  // namespace fiar

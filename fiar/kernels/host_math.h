@@ -102,6 +102,23 @@ inline void store(void* data, size_t index, size_t count, Floats values) {
   std::memcpy(scalars + index, &packed, count * sizeof(*scalars));
 }
 
+// A whole, aligned vector, past the caches: its line is not read first. end_streaming() must follow.
+template <typename T>
+inline void stream(void* data, size_t index, Floats values) {
+#if defined(__AVX2__)
+  auto* to = reinterpret_cast<typename T::Packed*>(static_cast<typename T::Scalar*>(data) + index);
+  asm volatile("vmovntdq %1, %0" : "=m"(*to) : "v"(T::narrow(values)));
+#else
+  store<T>(data, index, kLanes, values);
+#endif
+}
+
+inline void end_streaming() {
+#if defined(__AVX2__)
+  _mm_sfence();
+#endif
+}
+
 // Calls visit(index, count, way) over [begin, end). Four independent `way`s hide the adds' latency.
 constexpr size_t kWays = 4;
 template <typename Visit>
@@ -122,6 +139,7 @@ struct Operands {
   void* residual_out;
   float eps, weight_bias;
   bool weight_is_fp32;
+  bool streams_out = false;
 };
 
 // Arrays to be summed in order, in fp32. kCount is their number, or 0 if only `count` has it.
@@ -175,7 +193,9 @@ __attribute__((flatten)) void sum_and_normalise(const Operands operands, Summand
   Floats squares[kWays] = {};
   for_each_vector(begin, begin + hidden, [&](size_t index, size_t count, size_t way) {
     // For the second loop, which would otherwise wait on this one stream alone.
-    __builtin_prefetch(static_cast<typename T::Scalar*>(operands.out) + index, 1, 2);
+    if (!operands.streams_out) {
+      __builtin_prefetch(static_cast<typename T::Scalar*>(operands.out) + index, 1, 2);
+    }
     Floats total = addends.sum(index, count);
     if (operands.residual) {
       if constexpr (Summands::kNeedsRounding) total = T::round_sum(total);
@@ -193,7 +213,9 @@ __attribute__((flatten)) void sum_and_normalise(const Operands operands, Summand
     const Floats gain = operands.weight_is_fp32 ? load<Float32>(operands.weight, column, count)
                                                 : load<T>(operands.weight, column, count);
     const Floats value = load<T>(operands.residual_out, begin + column, count);
-    store<T>(operands.out, begin + column, count, value * factor * (gain + operands.weight_bias));
+    const Floats normed = value * factor * (gain + operands.weight_bias);
+    if (operands.streams_out) return stream<T>(operands.out, begin + column, normed);
+    store<T>(operands.out, begin + column, count, normed);
   });
 }
 

@@ -6,6 +6,7 @@ import pytest
 
 from tests.allreduce import contract
 from tests.support.ranks import run_ranks
+from tests.support.reference import DTYPES, Problem, check_call
 
 
 @pytest.mark.parametrize("world_size", [1, 2, 3, 8, 12])
@@ -45,6 +46,21 @@ def every_form_in_several_steps(group):
 def test_a_pair_sends_the_next_step_while_it_sums():
     stats = run_ranks(2, every_form_in_several_steps)[0]
     assert sum(stats.values()) == stats["oneshot"]
+
+
+def calls_that_outgrow_the_cache(group):
+    with contract.open_allreduce(group, "cpu", "host", max_tokens=450) as ar:
+        for dtype in DTYPES:
+            for hidden in 7168, 7172:  # only rows of whole cache lines are streamed
+                problem = Problem.make(ar.world_size, 900 // dtype.itemsize - 2, hidden, dtype)
+                check_call(ar, problem, exact=True)
+        return ar.stats()
+
+
+@pytest.mark.parametrize("world_size", [2, 3])
+def test_a_large_output_is_written_past_the_cache(world_size):
+    stats = run_ranks(world_size, calls_that_outgrow_the_cache)[0]
+    assert stats["oneshot" if world_size == 2 else "twoshot"] == sum(stats.values())
 
 
 @pytest.mark.parametrize("world_size", [2, 3])

@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from fiar.allreduce import AllReduce
     from fiar.cluster.bootstrap import init
 
-__version__ = "0.1.0.dev0"
+__version__ = "0.1.0"
 __all__ = [
     "AllReduce",
     "Demand",

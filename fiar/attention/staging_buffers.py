@@ -1,8 +1,8 @@
 """Host buffers for FlashInfer's planner, each safe to overwrite when it is handed out.
 
 The planner fills a buffer and queues its copy in one native call, so an event that says "copied"
-can only be recorded afterwards. Querying and recording an event costs a quarter of a small plan. So
-a thread borrows a few buffers at a time, for one stream, and returns them behind one event when it
+can only be recorded afterwards. Querying and recording an event costs a fifth of a small plan. So a
+thread borrows a few buffers at a time, for one stream, and returns them behind one event when it
 needs more, changes stream or ends. If the stream has run dry, it just uses them again.
 
 This relies on each buffer's copy being queued before its thread takes another, as in all wrappers.

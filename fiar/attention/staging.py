@@ -1,7 +1,7 @@
 """Stops a later `plan()` from overwriting metadata that an earlier one has yet to copy.
 
 FlashInfer's planner writes into one pinned buffer a wrapper and queues a copy of it to the device.
-The guard turns that buffer's attribute into a descriptor which gives each plan a safe buffer. Every
+The guard turns that buffer's attribute into a property which gives each plan a safe buffer. Every
 way to plan reads the attribute, `fast_decode_plan` included, and no assignment can undo it.
 """
 
@@ -52,25 +52,21 @@ def guard_staging(wrapper: Any = _ALL, *, mode: str = "events") -> dict[str, str
     return {cls.__name__: mode if classes[cls] else "flashinfer" for cls in guarded}
 
 
-class _StagingBuffer:
-    """Stands in for a wrapper's staging attribute."""
-
-    def __init__(self, destination: str) -> None:
-        self._destination = destination
-
-    def __get__(self, wrapper: Any, owner: type | None = None) -> Any:
-        if wrapper is None:
-            return self
-        if torch.cuda.is_current_stream_capturing():
+def _staging_property(destination_name: str) -> property:
+    def take(wrapper: Any) -> torch.Tensor:
+        # Every plan pays for this, so it skips torch's Python wrapper.
+        if torch._C._cuda_isCurrentStreamCapturing():
             raise UsageError(_CAPTURE_REFUSAL)
         # The planner checks its writes against the size of the device buffer alone.
-        destination = getattr(wrapper, self._destination)
+        destination = getattr(wrapper, destination_name)
         if wrapper._fiar_staging_mode == "pageable":
             return this_thread.buffers.take_pageable(destination.nbytes)
         return this_thread.buffers.take_pinned(destination.get_device(), destination.nbytes)
 
-    def __set__(self, wrapper: Any, buffer: torch.Tensor) -> None:
-        """Drops the buffer that the constructor or `reset_workspace_buffer` has just made."""
+    def drop(wrapper: Any, buffer: torch.Tensor) -> None:
+        """The constructor or `reset_workspace_buffer` has just made one that nothing will use."""
+
+    return property(take, drop)
 
 
 def _guard_class(cls: Any, attributes: tuple[str, ...], mode: str) -> None:
@@ -79,7 +75,7 @@ def _guard_class(cls: Any, attributes: tuple[str, ...], mode: str) -> None:
     if is_guarded:
         return
     for name in attributes:
-        setattr(cls, name, _StagingBuffer(DESTINATIONS[name]))
+        setattr(cls, name, _staging_property(DESTINATIONS[name]))
     for name in _PLAN_METHODS:
         if hasattr(cls, name):
             setattr(cls, name, _guarded_plan(getattr(cls, name)))
@@ -107,7 +103,7 @@ def _guarded_subclass(cls: type, attributes: tuple[str, ...]) -> type:
 def _guarded_plan(plan: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(plan)
     def guarded(*args: Any, **kwargs: Any) -> Any:
-        # Here as well as in the descriptor: by then `plan` has made calls that break the capture.
+        # Here as well as in the property: by then `plan` has made calls that break the capture.
         if torch.cuda.is_current_stream_capturing():
             raise UsageError(_CAPTURE_REFUSAL)
         return plan(*args, **kwargs)

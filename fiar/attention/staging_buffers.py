@@ -3,7 +3,7 @@
 The planner fills a buffer and queues its copy in one native call, so an event that says "copied"
 can only be recorded afterwards. Querying and recording an event costs a fifth of a small plan. So a
 thread borrows a few buffers at a time, for one stream, and returns them behind one event when it
-needs more, changes stream or ends. If the stream has run dry, it just uses them again.
+needs more, changes stream or ends.
 
 This relies on each buffer's copy being queued before its thread takes another, as in all wrappers.
 """
@@ -67,6 +67,18 @@ class _Pool:
             self._copying.append((copied, used))
             self._unlent_count += len(unused) + len(used)
 
+    def swap(self, used: list[torch.Tensor], stream: torch.cuda.Stream) -> list[torch.Tensor]:
+        """A short cut through `take_back` and `lend`, for the usual case. Empty in any other."""
+        with self._lock:
+            # At any other count, `lend` would change the size of the loan.
+            if self._unlent_count == _BUFFERS_KEPT_BACK and self._copying:
+                copied, buffers = self._copying[0]
+                if len(buffers) == len(used) and copied.query():
+                    copied.record(stream)
+                    self._copying = [*self._copying[1:], (copied, used)]
+                    return buffers
+        return []
+
     def _allocate(self) -> torch.Tensor:
         return torch.empty(self._buffer_bytes, dtype=torch.uint8, device="cpu", pin_memory=True)
 
@@ -77,18 +89,21 @@ class ThreadBuffers:
     def __init__(self) -> None:
         self._lent_for: tuple[int, int, int] | None = None  # device, size and stream handle
         self._lender: tuple[_Pool, torch.cuda.Stream] | None = None
-        self._unused: list[torch.Tensor] = []
-        self._used: list[torch.Tensor] = []
+        self._loan: list[torch.Tensor] = []
+        self._unused_count = 0  # the loan is used from its end
         self._pageable: torch.Tensor | None = None
 
     def take_pinned(self, device_index: int, size_bytes: int) -> torch.Tensor:
         # The raw handle, since torch.cuda.current_stream costs more than all the rest.
         purpose = device_index, size_bytes, torch._C._cuda_getCurrentRawStream(device_index)
-        if purpose != self._lent_for or not (self._unused or self._renew()):
-            self._borrow(purpose)
-        buffer = self._unused.pop()
-        self._used.append(buffer)
-        return buffer
+        if purpose != self._lent_for or self._lender is None:
+            self._borrow_first(purpose)
+        elif not self._unused_count:
+            pool, stream = self._lender
+            self._loan = pool.swap(self._loan, stream) or self._borrow_again(pool)
+            self._unused_count = len(self._loan)
+        self._unused_count -= 1
+        return self._loan[self._unused_count]
 
     def take_pageable(self, size_bytes: int) -> torch.Tensor:
         """The driver has read pageable memory when the copy call returns, so one buffer serves."""
@@ -96,28 +111,24 @@ class ThreadBuffers:
             self._pageable = torch.empty(size_bytes, dtype=torch.uint8, device="cpu")
         return self._pageable
 
-    def _renew(self) -> bool:
-        """An idle GPU is waiting for the host, so this is where a plan's time counts most."""
-        if self._lender is None or len(self._used) < 2 or not self._lender[1].query():
-            return False
-        self._unused, self._used = self._used[::-1], []
-        return True
-
-    def _borrow(self, purpose: tuple[int, int, int]) -> None:
+    def _borrow_first(self, purpose: tuple[int, int, int]) -> None:
         device_index, size_bytes, _ = purpose
         self._give_back()
-        is_first = purpose != self._lent_for
-        if self._lender is None or is_first:
-            stream = torch.cuda.current_stream(device_index)
-            self._lent_for, self._lender = purpose, (_find_pool(device_index, size_bytes), stream)
+        pool = _find_pool(device_index, size_bytes)
+        self._lent_for, self._lender = purpose, (pool, torch.cuda.current_stream(device_index))
         # A thread that plans once, or keeps changing stream, would only hoard more.
-        self._unused = self._lender[0].lend(only_one=is_first)
+        self._loan, self._unused_count = pool.lend(only_one=True), 1
+
+    def _borrow_again(self, pool: _Pool) -> list[torch.Tensor]:
+        self._give_back()
+        return pool.lend(only_one=False)
 
     def _give_back(self) -> None:
-        if self._lender is not None and self._used:
+        if self._lender is not None and self._loan:
             pool, stream = self._lender
-            pool.take_back(self._unused, self._used, stream)
-            self._unused, self._used = [], []
+            unused, used = self._loan[: self._unused_count], self._loan[self._unused_count :]
+            pool.take_back(unused, used, stream)
+            self._loan, self._unused_count = [], 0
 
     def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
         if not is_finalizing():

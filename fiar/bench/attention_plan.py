@@ -52,7 +52,7 @@ def measure(batches: Sequence[int], repeats: int, device: str = "cuda") -> Itera
                     "implementation": name,
                     "time_us": round(statistics.median(samples_us[name]), 2),
                     "ratio_to_stock": _ratio(statistics.median, samples_us, name),
-                    # The means show what only some plans pay: a query, or an event.
+                    # The means show what only some plans pay: an event.
                     "mean_ratio": _ratio(statistics.fmean, samples_us, name),
                     "busy_ratio": _ratio(statistics.median, busy_samples_us, name),
                     "busy_mean_ratio": _ratio(statistics.fmean, busy_samples_us, name),

@@ -64,9 +64,6 @@ class SimulatedStream:
             self.queue.append(work)
             self.run_while(lambda: not self.held)
 
-    def query(self):
-        return not self.queue
-
     def run_while(self, condition):
         with self._lock:
             while self.queue and condition():
@@ -120,6 +117,7 @@ class SimulatedGpu:
         monkeypatch.setattr(
             torch._C, "_cuda_getCurrentRawStream", lambda _: self.stream.cuda_stream, raising=False
         )
+        monkeypatch.setattr(torch._C, "_cuda_isCurrentStreamCapturing", lambda: self._capturing)
         planner = types.SimpleNamespace(plan=self._plan)
         for name in "decode", "prefill", "pod", "sparse", "mla._core", "utils":
             module = importlib.import_module(f"flashinfer.{name}")

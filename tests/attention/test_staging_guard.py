@@ -148,15 +148,22 @@ def test_9_plans_fit_wherever_in_a_loan_the_gpu_stalls(simulated_gpu, earlier_pl
     assert plan_ahead(simulated_gpu, case, expected) == ([True] * 9, True)
 
 
-def test_an_idle_stream_needs_no_event(simulated_gpu):
+@pytest.mark.parametrize("earlier_plans_ahead", [0, 6, 8, 14])
+def test_one_plan_in_five_pays_for_an_event(simulated_gpu, earlier_plans_ahead):
     guard_staging()
     case = plans.fast_decode_plan("cpu")
-    for number in range(2):
+    waits_while_ahead(simulated_gpu, case, earlier_plans_ahead, 23)
+    simulated_gpu.finish()
+    for number in range(20):
         case.plan(number)
-    with mock.patch.object(SimulatedEvent, "record") as record:
+    with spy(SimulatedEvent, "record") as record, spy(SimulatedEvent, "query") as query:
         for number in range(30):
             case.plan(number)
-    record.assert_not_called()
+    assert (record.call_count, query.call_count) == (6, 6)
+
+
+def spy(cls, name):
+    return mock.patch.object(cls, name, autospec=True, side_effect=getattr(cls, name))
 
 
 def waits_while_ahead(gpu, case, plans_ahead, count):
@@ -186,6 +193,25 @@ def test_a_host_that_stays_ahead_never_waits(simulated_gpu, plans_of_idle_thread
             list(thread.map(case.plan, range(count)))
         assert waits_while_ahead(simulated_gpu, case, plans_ahead, 60) == 0
         assert waits_while_ahead(simulated_gpu, case, 14, 60) > 0
+
+
+def test_a_loan_follows_what_other_threads_hold(simulated_gpu):
+    guard_staging()
+    case = plans.fast_decode_plan("cpu")
+
+    def events_in_20_plans():
+        for number in range(10):
+            case.plan(number)
+        with spy(SimulatedEvent, "record") as record:
+            for number in range(20):
+                case.plan(number)
+        return record.call_count
+
+    assert events_in_20_plans() == 4
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(case.plan, 0).result()
+        assert events_in_20_plans() == 5
+    assert events_in_20_plans() == 4
 
 
 @pytest.mark.parametrize("earlier_plans", range(9, 20))

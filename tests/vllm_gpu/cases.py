@@ -34,6 +34,7 @@ class Case:
     fusion_limit_mib: float | None = None
     linear_backend: str = "torch"
     passes_off: tuple[str, ...] = ()
+    stalls: bool = False  # a rank of fiar's engine does, once the answers are in
 
     @property
     def widths(self):
@@ -107,7 +108,11 @@ CASES = {
     case.name: case
     for case in (
         # Its tensors have three dimensions. The limit leaves the large batches to the plain sum.
-        Case("llama", 2, models.llama, 4096, patterns=("norm", "sum"), fusion_limit_mib=0.25),
+        Case(
+            *("llama", 2, models.llama, 4096, None, ("norm", "sum")),
+            fusion_limit_mib=0.25,
+            stalls=True,
+        ),
         Case("moe-fp8", 2, models.qwen3_moe_fp8, 2048, None, ("norm", "fp8"), FP8_TOLERANCE),
         Case("speculative", 8, models.qwen3, 4096, drafter_hidden=7168),
         # The quantiser is a custom op here. Stock runs it apart from the norm, whose rounding it

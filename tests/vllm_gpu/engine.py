@@ -1,4 +1,4 @@
-"""One engine in a process of its own: `python -m tests.vllm_gpu.engine ARGUMENTS RESULT_FILE`."""
+"""One engine in its own process: `python -m tests.vllm_gpu.engine ARGUMENTS RESULT [--stall]`."""
 
 import json
 import os
@@ -9,6 +9,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
+from tests.vllm_gpu import stall
 from tests.vllm_gpu.cases import REQUESTS
 from tests.vllm_gpu.models import VOCABULARY
 
@@ -45,9 +46,10 @@ class Engine:
         arguments = json.dumps(case.arguments(models_folder, stock))
         variables = _ENVIRONMENT | (_STOCK if stock else {"FIAR_VLLM": "1"})
         variables["VLLM_CACHE_ROOT"] = str(models_folder.with_name(name))  # empty, so it compiles
+        flags = ["--stall"] if case.stalls and not stock else []
         with self._log.open("w") as log:
             self._process = subprocess.Popen(
-                [sys.executable, "-m", __name__, arguments, self._result],
+                [sys.executable, "-m", __name__, arguments, self._result, *flags],
                 env=os.environ | variables,
                 stdout=log,
                 stderr=subprocess.STDOUT,
@@ -72,7 +74,7 @@ class Engine:
         return json.loads(self._result.read_text())
 
 
-def _serve(arguments, result_file):
+def _serve(arguments, result_file, stalls):
     from vllm import LLM
 
     llm = LLM(**arguments)
@@ -90,6 +92,8 @@ def _serve(arguments, result_file):
     if has_fiar:
         result["stats"] = llm.collective_rpc("fiar_stats")
         result["health"] = health_before, llm.collective_rpc("fiar_health")
+    if stalls:
+        result["stall"] = stall.observe(llm)
     result_file.write_text(json.dumps(result))
     llm.llm_engine.engine_core.shutdown()
 
@@ -113,4 +117,4 @@ def _generate(llm):
 
 
 if __name__ == "__main__":
-    _serve(json.loads(sys.argv[1]), Path(sys.argv[2]))
+    _serve(json.loads(sys.argv[1]), Path(sys.argv[2]), "--stall" in sys.argv[3:])

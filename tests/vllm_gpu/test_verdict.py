@@ -11,12 +11,17 @@ from tests.vllm_gpu.engine import EngineFailed
 from tests.vllm_gpu.trace import count_all_reduces, count_launches
 from tests.vllm_gpu.verdict import judge
 
-CASE = Case("small", 2, models.qwen3, 32, drafter_hidden=56)
+CASE = Case("small", 2, models.qwen3, 32, drafter_hidden=56, stalls=True)
 # As the profiler names them on an H100.
 FIAR = "void fiar::all_reduce_kernel<fiar::OneShot<__nv_bfloat16>, false>(fiar::Call)"
 NCCL = "ncclDevKernel_AllReduce_Sum_bf16_RING_LL(ncclDevKernelArgsStorage<4096ul>)"
 GATHER = "ncclDevKernel_AllGather_RING_LL(ncclDevKernelArgsStorage<4096ul>)"
 CLEAR, TIE = [4.0, 1.0, -2.0], [4.0, 3.97, -2.0]
+ERROR = (
+    "Worker failed with error 'tensor-parallel rank 1 did not join a call within 3 s. The outputs "
+    "of that call and of later ones hold NaN (hosts: rank 1: gb02). Read that worker's log, check "
+    "its GPU, and restart the server', please check the stack trace above for the root cause"
+)
 
 
 def health(replayed):
@@ -30,6 +35,10 @@ def result(kernel):
     return {
         "answers": [{"tokens": [0] * 8, "logits": [list(each) for each in [TIE, CLEAR] * 4]}],
         "health": [[health(replayed) for _ in range(2)] for replayed in (3, 13)],
+        "stall": {
+            **{"expected": [5, 6, 7, 8], "tokens": [5, 6, 7], "error": ERROR, "host": "gb02"},
+            **{"stalled_s": 0.0, "logged_s": 4.2, "raised_s": 8.3},
+        },
         "drafted": 20,
         "accepted": 19,
         "launches": {"replayed": {kernel: 10, GATHER: 2}, "direct": {NCCL: 5}},
@@ -71,6 +80,17 @@ def test_rounding_passes_and_so_does_anything_after_a_tie():
         (("health", 1, 0, "waited_s", 1), 1e9, "waits for each rank"),
         (("health", 1, 1, "timeout_s"), 1800, "deadline and misses"),
         (("accepted",), 3, "drafts accepted: 3 of 20"),
+        (("stall", "stalled_s"), None, "no graph was replayed"),
+        (("stall", "error"), None, "the error: none"),
+        (("stall", "error"), "RPC call to sample_tokens timed out.", "the error: RPC"),
+        (("stall", "error"), ERROR.replace("rank 1 did", "rank 0 did"), "rank 0 did not"),
+        (("stall", "error"), ERROR.partition(" Read")[0], "the error: Worker"),
+        (("stall", "host"), "gb03", "the error: Worker"),
+        (("stall", "logged_s"), 8.1, "named the rank after 8.1 s"),
+        (("stall", "logged_s"), None, "named the rank never"),
+        (("stall", "raised_s"), 13.5, "raised after 13.5 s"),
+        (("stall", "tokens"), [5, 6, 7, 0], "tokens that left: [5, 6, 7, 0]"),
+        (("stall", "tokens"), [5, 6], "tokens that left: [5, 6]"),
     ],
 )
 def test_each_fault_fails_one_check(path, value, complaint):

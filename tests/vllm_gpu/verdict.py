@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tests.vllm_gpu.stall import DEADLINE_S, GOOD_STEPS, LATE_RANK, STALL_S
 from tests.vllm_gpu.trace import FIAR, count_all_reduces
 
 BACKEND = "cuda"
@@ -11,6 +12,7 @@ MIN_COMPARED_SHARE = 0.25  # in FP8, random weights tie at about one step in ten
 MIN_ACCEPTED_SHARE = 0.7  # the drafter is the target, widened
 SERVING_TIMEOUT_S = 240  # under vLLM's default of 300
 MAX_WAIT_S = 300  # far more than all the requests take
+STALL_MARGIN_S = 10  # past the deadline
 
 
 class Check(NamedTuple):
@@ -29,6 +31,8 @@ def judge(case, stock, fiar):
             f"drafts accepted: {fiar['accepted']} of {fiar['drafted']} "
             f"(stock: {stock['accepted']} of {stock['drafted']})",
         )
+    if case.stalls:
+        yield from check_stall(fiar["stall"])
 
 
 def check_answers(stock, fiar, tolerance):
@@ -110,6 +114,32 @@ def check_health(before, after, launches):
     )
     states = {(each["timeout_s"], each["missed_deadlines"]) for each in after}
     yield Check(states == {(SERVING_TIMEOUT_S, 0)}, f"deadline and misses: {sorted(states)}")
+
+
+def check_stall(seen):
+    if seen["stalled_s"] is None:
+        yield Check(False, f"stall: no graph was replayed in its step (error: {seen['error']})")
+        return
+    parts = (
+        f"rank {LATE_RANK} did not join",
+        f"within {DEADLINE_S} s",
+        f"(hosts: rank {LATE_RANK}: {seen['host']})",
+        "restart the server",
+    )
+    error = seen["error"] or "none"
+    yield Check(all(part in error for part in parts), f"stall: the error: {error}")
+    for text, time_s, limit_s in (
+        ("the log named the rank", seen["logged_s"], STALL_S),  # while it still slept
+        ("generation raised", seen["raised_s"], DEADLINE_S + STALL_MARGIN_S),
+    ):
+        when = "never" if time_s is None else f"after {time_s:.1f} s"
+        yield Check(
+            time_s is not None and time_s < limit_s, f"stall: {text} {when} (limit {limit_s} s)"
+        )
+    good = seen["expected"][:GOOD_STEPS]
+    yield Check(
+        seen["tokens"] == good, f"stall: tokens that left: {seen['tokens']} (before it: {good})"
+    )
 
 
 def _listed(counts):

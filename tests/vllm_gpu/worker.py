@@ -1,4 +1,4 @@
-"""vLLM's GPU worker, able to share a GPU with other ranks and to trace its kernels."""
+"""vLLM's GPU worker, able to share a GPU with other ranks, to trace its kernels, and to stall."""
 
 import json
 import os
@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 from vllm.v1.worker.gpu_worker import Worker
 
+from tests.vllm_gpu import stall
 from tests.vllm_gpu.trace import count_launches
 
 
@@ -20,6 +21,9 @@ class TracedWorker(Worker):
             self.local_rank %= gpus
             self.parallel_config.assigned_physical_gpu_ids = None
         super().init_device()
+
+    def plan_stall(self, folder):
+        stall.plan(self, folder)
 
     def start_trace(self):
         """On the first rank alone: an all-reduce runs the same kernel on all."""

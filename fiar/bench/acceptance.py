@@ -20,6 +20,7 @@ from fiar.verify.selfcheck import run_check
 from fiar.verify.soak import run_soak
 
 FORMAT, VERSION = "fiar-report", 1
+SOLO_RANKS = 8
 
 
 def run_report(
@@ -30,8 +31,11 @@ def run_report(
     backends: Sequence[str],
     sweep: Sweep,
     soak_s: float,
+    solo: bool = False,
 ) -> dict[str, Any]:
     """Rank 0 saves before each step, so a job that hangs or dies leaves what it found."""
+    if solo and (device.type != "cuda" or group.size() > 1):
+        raise UsageError("--solo needs a GPU, and runs as one process")
     council = Council.of(group, sweep.timeout_s)
     report: dict[str, Any] = {"format": FORMAT, "version": VERSION, "ok": False}
     try:
@@ -77,7 +81,10 @@ def run_report(
         with step(f"the soak of {name}"):
             soaks[name] = run_soak(group, device, duration_s=soak_s, **shared)
     with step("bench"):
-        bench = run_bench(group, device, sweep=sweep, method="ranks", tp=0, for_profile=False)
+        method = "solo" if solo else "ranks"
+        bench = run_bench(
+            group, device, sweep=sweep, method=method, tp=SOLO_RANKS, for_profile=False
+        )
     report["bench"] = bench
     rows = [*bench["rows"], *soaks.values(), *(r for each in checks.values() for r in each["rows"])]
     failed_self_test = any(each["failed_self_test"] for each in verdicts)

@@ -24,6 +24,11 @@ from fiar.cli.main import main
         ("report", "FILE"),
         ("report .", "is a directory"),
         ("report --soak -1 r.json", "--soak"),
+        ("report --plot a.txt r.json", ".png"),
+        ("report --plot missing/a.png r.json", "cannot write"),
+        ("report --plot a.png a.png", "would replace FILE"),
+        ("report --redraw r.json", "goes with --plot"),
+        ("report --solo --hidden 100 r.json", "multiple of 64"),
     ],
 )
 def test_bad_input(line, message):

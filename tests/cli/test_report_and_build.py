@@ -1,5 +1,6 @@
 import json
 import os
+import subprocess
 import sys
 from pathlib import Path
 from unittest import mock
@@ -17,13 +18,14 @@ from fiar.verify import soak
 from tests.cluster import jobs
 from tests.support.forks import run_fiar
 from tests.support.ranks import run_ranks
+from tests.surface.snapshot import RELEASES
 
 CPU = torch.device("cpu")
 
 
 def test_report_covers_every_backend(tmp_path):
-    path = tmp_path / "my report.json"
-    out, _ = run_fiar("report", "--nproc=2", "--soak=0.2", "--hidden=64", path)
+    path, plot = tmp_path / "my report.json", tmp_path / "times.svg"
+    out, _ = run_fiar("report", "--nproc=2", "--soak=0.2", "--hidden=64", f"--plot={plot}", path)
     saved = json.loads(path.read_text())
     assert (saved["ok"], saved["unfinished"], saved["version"]) == (True, None, 1)
     assert len(saved["doctor"]["backends"]) == 5
@@ -31,6 +33,52 @@ def test_report_covers_every_backend(tmp_path):
     timed = {row["implementation"] for row in saved["bench"]["rows"]}
     assert timed == {"fiar-host", "gloo", "gloo+norm"}
     assert "not usable: it needs a GPU" in out and f"OK. Saved {path}" in out
+    assert all(f"<!-- {name} -->" in plot.read_text() for name in timed)
+
+
+def redraw(path, plot):
+    return CliRunner().invoke(main, ["report", "--redraw", f"--plot={plot}", str(path)])
+
+
+def test_a_saved_report_is_drawn_and_left_as_it_is(tmp_path):
+    contents = (RELEASES[0] / "report.json").read_bytes()
+    (tmp_path / "report").write_bytes(contents)
+    assert redraw(tmp_path / "report", tmp_path / "times.svg").exit_code == 0
+    assert "<!-- fiar-host -->" in (tmp_path / "times.svg").read_text()
+    assert (tmp_path / "report").read_bytes() == contents
+
+
+@pytest.mark.parametrize(
+    ("contents", "message"),
+    [
+        (None, "cannot read"),
+        ("{", "is damaged"),
+        ("[]", "not from fiar report"),
+        ('{"unfinished": null, "bench": {}}', "is damaged"),
+        ('{"unfinished": "doctor"}', "it stopped in doctor"),
+    ],
+)
+def test_a_report_without_times_is_not_drawn(tmp_path, contents, message):
+    if contents:
+        (tmp_path / "report").write_text(contents)
+    result = redraw(tmp_path / "report", tmp_path / "times.svg")
+    assert result.exit_code == 2 and message in result.stderr
+
+
+def test_a_solo_report_is_refused_on_the_cpu_before_it_starts(tmp_path):
+    _, errors = run_fiar("report", "--solo", "--device=cpu", tmp_path / "report", status=2)
+    assert "--solo needs a GPU" in errors and not (tmp_path / "report").exists()
+
+
+@pytest.mark.gpu
+@pytest.mark.release
+def test_a_solo_report_times_the_kernel_as_one_of_8_ranks(tmp_path):
+    line = "-m fiar report --solo --soak 0"
+    subprocess.check_call([sys.executable, *line.split(), tmp_path / "report"])
+    saved = json.loads((tmp_path / "report").read_text())
+    bench = saved["bench"]
+    assert (saved["ok"], bench["method"], bench["world_size"]) == (True, "solo", 8)
+    assert "fiar-cuda" in {row["implementation"] for row in bench["rows"]}
 
 
 def report_until_the_soak_fails(group, path):

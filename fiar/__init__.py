@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from fiar.epilogues.hyper_connection import HyperConnection
     from fiar.epilogues.moe_finalize import MoEFinalize
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "AllReduce",
     "Demand",

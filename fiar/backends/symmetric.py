@@ -1,6 +1,7 @@
 """torch's symmetric memory, with the conditions that its rendezvous sets."""
 
 import os
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from datetime import timedelta
@@ -10,6 +11,7 @@ import torch
 import torch.distributed._symmetric_memory as symmetric_memory
 
 from fiar.backends.base import Site
+from fiar.cluster.minder import minded
 from fiar.cluster.topology import most_ranks_on_a_gpu
 from fiar.errors import SetupError
 
@@ -17,6 +19,9 @@ _ALLOW_OVERLAP = "TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES"
 # Before this release torch numbers its exchanges by process, and waits for equal numbers.
 _FIRST_TO_COUNT_BY_GROUP = (2, 16)
 _LONGEST_EXCHANGE_S = 60.0
+_FROZEN_S = 30.0  # past the timeout, as for any step of start-up
+_FOLDER_VARIABLES = "TMPDIR", "TMP", "TEMP", "TEMPDIR"  # as torch reads them
+_NO_DESCRIPTOR = "Failed to receive fd"
 _rendezvous_count = 0
 
 
@@ -56,15 +61,36 @@ def rendezvous(memory: torch.Tensor, site: Site) -> Any:
 
 @contextmanager
 def _with_deadline(site: Site) -> Iterator[None]:
-    """Ranks wait on the store for one that fails inside the exchange, and hold Python's lock
-    meanwhile. They must give up while that one is still waiting for their vote."""
+    """Ranks wait for one that fails inside the exchange, and hold Python's lock meanwhile: on the
+    store, or for a file descriptor. They must give up while that one is waiting for their vote."""
+    wait_s = min(site.council.timeout_s / 2, _LONGEST_EXCHANGE_S)
+    kill_s, rank = site.council.timeout_s + _FROZEN_S, site.council.rank
+    last_words = (
+        f"fiar.errors.SetupError: the allocation of cuda did not end within {kill_s:g} s: rank "
+        f"{rank} on {site.places[rank].host} is frozen in torch's exchange of handles, and is "
+        "killed. Restart every rank, and name another backend if it happens again"
+    )
     store = site.group.get_group_store()
-    usual = store.timeout  # type: ignore[attr-defined]
-    store.set_timeout(timedelta(seconds=min(site.council.timeout_s / 2, _LONGEST_EXCHANGE_S)))
+    usual, start_s = store.timeout, time.monotonic()  # type: ignore[attr-defined]
+    store.set_timeout(timedelta(seconds=wait_s))
     try:
-        yield
+        with minded(_socket_path(), wait_s, kill_s, last_words):
+            yield
+    except RuntimeError as error:
+        if _NO_DESCRIPTOR not in str(error) or time.monotonic() - start_s < wait_s:
+            raise
+        raise SetupError(
+            f"no file descriptor came within {wait_s:g} s in torch's exchange of handles",
+            remedy="Mend the other ranks' errors, and give a host's ranks one TMPDIR",
+        ) from error
     finally:
         store.set_timeout(usual)
+
+
+def _socket_path() -> str:
+    """Where torch waits for descriptors. It takes an empty message for an error."""
+    folder = next((os.environ[name] for name in _FOLDER_VARIABLES if name in os.environ), "/tmp")
+    return f"{folder}/symm_mem-{os.getpid()}"
 
 
 @contextmanager

@@ -1,8 +1,13 @@
 """Faults injected into start-up: all ranks fall back together, or stop and name the step."""
 
 import ctypes
+import mmap
+import os
+import socket
 import threading
+import time
 from datetime import timedelta
+from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
@@ -13,13 +18,13 @@ import fiar
 from fiar.backends import symmetric
 from fiar.backends.cuda import CudaBackend
 from fiar.backends.host import HostBackend
-from fiar.cluster import fabric
+from fiar.cluster import fabric, minder
 from fiar.cluster.council import Council
 from fiar.cluster.topology import InstalledGpu, Place
 from fiar.selection import steps
 from tests.cluster.test_setup import outcome
 from tests.support.flashinfer_on_cpu import mnnvl_on_cpu, trtllm_on_cpu
-from tests.support.ranks import run_ranks, run_threads
+from tests.support.ranks import NO_RESULT, run_ranks, run_threads
 from tests.support.reference import Problem
 
 
@@ -138,18 +143,85 @@ def one_rank_fails_inside_the_exchange(group):
             raise RuntimeError("cannot import a handle")
         store.wait(["the handle of rank 1"])
 
+    return *outcome_of_exchange(group, exchange), store.timeout == usual
+
+
+def outcome_of_exchange(group, exchange):
     outcome(group)  # so that the timeout need not cover the build
     with (
         mock.patch.object(HostBackend, "open", lambda self: symmetric.rendezvous(None, self.site)),
         mock.patch.object(symmetric.symmetric_memory, "rendezvous", exchange),
     ):
-        return *outcome(group, timeout_s=6), store.timeout == usual
+        return outcome(group, timeout_s=6)
 
 
 def test_all_fall_back_when_one_rank_fails_inside_the_exchange():
     for backend, why, summed, is_restored in run_ranks(2, one_rank_fails_inside_the_exchange):
         assert (backend, summed, is_restored) == ("collective", [0, 1], True)
         assert "rank 1: RuntimeError: cannot import a handle" in why["host"]
+
+
+def one_rank_sends_no_descriptor(group):
+    def exchange(*_):
+        """As torch's: a blocking read of a socket named by the process, under Python's lock."""
+        if group.rank() == 1:
+            raise RuntimeError("Failed to send fd: No such file or directory")
+        with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as channel:
+            channel.bind(f"{os.environ['TMPDIR']}/symm_mem-{os.getpid()}")
+            if ctypes.PyDLL(None).read(channel.fileno(), ctypes.create_string_buffer(2), 2) <= 0:
+                raise RuntimeError("Failed to receive fd: Success")
+
+    return outcome_of_exchange(group, exchange)
+
+
+def test_all_fall_back_when_a_file_descriptor_never_comes(tmp_path_factory):
+    env = {"TMPDIR": str(tmp_path_factory.mktemp("s"))}  # a socket's path must be short
+    for backend, why, summed in run_ranks(2, one_rank_sends_no_descriptor, env=env, timeout_s=90):
+        assert (backend, summed) == ("collective", [0, 1])
+        assert "rank 0: no file descriptor came within 3 s" in why["host"]
+        assert "one TMPDIR; rank 1: RuntimeError: Failed to send fd" in why["host"]
+
+
+def test_torch_still_names_its_socket_and_its_error_so():
+    library = Path(torch.__file__).with_name("lib") / "libtorch_cuda.so"
+    if not library.exists():
+        pytest.skip("this torch is built without CUDA")
+    with library.open("rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as code:
+        assert min(code.find(b"/symm_mem-\0"), code.find(symmetric._NO_DESCRIPTOR.encode())) > 0
+
+
+def one_rank_freezes_in_the_driver(group, log):
+    def exchange(*_):
+        if group.rank() == 1:
+            ctypes.PyDLL(None).sleep(60)
+
+    os.dup2(os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND), 2)
+    with (
+        mock.patch.object(symmetric, "_FROZEN_S", -4),
+        mock.patch.object(minder, "_KILL_GRACE_S", 1),
+    ):
+        return outcome_of_exchange(group, exchange)
+
+
+@pytest.mark.extended
+def test_a_rank_that_is_frozen_inside_the_exchange_is_named_and_ended(cli, tmp_path):
+    log = tmp_path / "log"
+    message, lost = run_ranks(2, one_rank_freezes_in_the_driver, log, lost=[1], timeout_s=90)
+    assert (message.startswith("rank 1 died before"), lost) == (True, NO_RESULT)
+    [words] = (line for line in log.read_text().splitlines() if "frozen" in line)
+    assert f"rank 1 on {socket.gethostname()} is frozen in torch's exchange" in words
+    assert causes(cli, words.partition(": ")[2]) == ["stuck-start"]
+
+
+def sleep_while_minded(group, folder):
+    with mock.patch.object(minder, "_KILL_GRACE_S", 0.7), minder.minded(f"{folder}/no", 0, 0.1, ""):
+        time.sleep(1.5)
+    return "alive"
+
+
+@pytest.mark.extended
+def test_a_process_whose_python_runs_is_left_to_its_own_deadline(tmp_path):
+    assert run_ranks(1, sleep_while_minded, tmp_path) == ["alive"]
 
 
 @pytest.mark.parametrize("allocator", ["NVSHMEM", None])

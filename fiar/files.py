@@ -1,4 +1,4 @@
-"""Writing the files that users keep."""
+"""Reading and writing the files that users keep."""
 
 import json
 import os
@@ -8,6 +8,19 @@ from pathlib import Path
 from typing import Any
 
 from fiar.errors import UsageError
+
+
+def read_file(path: str | os.PathLike[str], name: str, max_bytes: int) -> bytes:
+    """Bounded, since a mistyped path may lead to a model's weights. Errors call the file `name`."""
+    try:
+        with open(os.path.expanduser(path), "rb") as file:
+            contents = file.read(max_bytes + 1)
+    except OSError as error:
+        raise UsageError(f"cannot read {name}: {error.strerror}") from error
+    if len(contents) > max_bytes:
+        limit = f"{max_bytes / 2**10:g} KiB" if max_bytes % 2**20 else f"{max_bytes >> 20} MiB"
+        raise UsageError(f"{name} is over {limit}, the limit for such a file")
+    return contents
 
 
 def require_writable(path: Path) -> None:

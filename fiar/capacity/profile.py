@@ -9,7 +9,7 @@ from typing import Any
 from fiar.capacity.layouts import BACKEND_NAMES
 from fiar.capacity.units import MAX_BYTES, MIB
 from fiar.errors import UsageError
-from fiar.files import write_json
+from fiar.files import read_file, write_json
 
 FORMAT, VERSION = "fiar-profile", 1
 MAX_FILE_BYTES = MIB
@@ -33,13 +33,7 @@ def save_profile(profile: Profile, path: Path) -> None:
 
 
 def load_profile(path: str | os.PathLike[str]) -> Profile:
-    try:
-        with open(os.path.expanduser(path), "rb") as file:
-            contents = file.read(MAX_FILE_BYTES + 1)
-    except OSError as error:
-        raise UsageError(f"cannot read profile {path}: {error.strerror}") from error
-    if len(contents) > MAX_FILE_BYTES:
-        raise UsageError(f"profile {path} is larger than {MAX_FILE_BYTES} bytes")
+    contents = read_file(path, f"profile {path}", MAX_FILE_BYTES)
     try:
         document = json.loads(contents)  # given bytes, it handles a BOM and UTF-16
     except (ValueError, RecursionError) as error:

@@ -7,10 +7,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from fiar.capacity import format_bytes
 from fiar.capacity.units import MIB
 from fiar.deployment.hub import find_on_hub
 from fiar.errors import UsageError
+from fiar.files import read_file
 
 MAX_CONFIG_BYTES = 16 * MIB
 MAX_DEPTH = 64
@@ -51,17 +51,6 @@ def load_config(
     text = data.decode(json.detect_encoding(data), errors="replace")
     name = os.path.join(model, subfolder) if subfolder else model
     return ModelConfig(name, file, parse_object(text, file))
-
-
-def read_file(path: str, name: str, max_bytes: int) -> bytes:
-    try:
-        with open(os.path.expanduser(path), "rb") as stream:
-            data = stream.read(max_bytes + 1)
-    except OSError as error:
-        raise UsageError(f"cannot read {name}: {error.strerror}") from None
-    if len(data) > max_bytes:
-        raise UsageError(f"{name} is over {format_bytes(max_bytes)}, the limit for a config")
-    return data
 
 
 def parse_object(text: str, name: str) -> dict[str, Any]:

@@ -7,8 +7,9 @@ from typing import Any
 import yaml
 
 from fiar.capacity.units import KIB
-from fiar.deployment.config_files import MAX_DEPTH, read_file
+from fiar.deployment.config_files import MAX_DEPTH
 from fiar.errors import UsageError
+from fiar.files import read_file
 
 MAX_YAML_BYTES = 64 * KIB
 _MAX_ALIASES = 8  # each can double what the file expands to

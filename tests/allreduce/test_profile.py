@@ -88,7 +88,7 @@ def test_as_windows_saves_it(tmp_path, encoding):
         (STORED.replace("16384", "-1"), "cutoff_bytes must be"),
         (STORED.replace('"host"', '"hots"'), "names no backend"),
         (json.dumps(json.loads(STORED) | {"tunings": []}), "list of tunings"),
-        (STORED + " " * (1 << 20), "larger than"),
+        (STORED + " " * (1 << 20), "over 1 MiB"),
     ],
     ids=range(9),
 )

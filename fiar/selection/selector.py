@@ -1,5 +1,6 @@
 """Decides, once, which backends to hold and which calls each one gets."""
 
+import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -14,9 +15,12 @@ from fiar.capacity import MAX_CHUNKS, Route, Router, auto_order, dtype_name, ele
 from fiar.capacity.route import COLLECTIVE
 from fiar.capacity.units import MAX_BYTES, whole_number
 from fiar.cluster.council import Vetoed
+from fiar.deployment.backend_order import rankings
 from fiar.errors import SetupError, UsageError
 from fiar.selection import steps, timing
 from fiar.selection.table import RoutingTable, Times, bands_by_cutoff, bands_by_time
+
+logger = logging.getLogger("fiar")
 
 BACKENDS: dict[str, type[Backend]] = {
     each.name: each for each in (CudaBackend, MnnvlBackend, TrtllmBackend, HostBackend)
@@ -82,29 +86,18 @@ class Selector:
         return Selection(table, self._held, first, self._passed_over, invariant)
 
     def _fill(self) -> RoutingTable:
-        wanted, profile = self._settings.backend, self._settings.profile
-        if isinstance(wanted, str) and wanted != "auto":
-            return self._hold(self._in_order("choice", [wanted]))
-        on_gpus = any(place.gpu for place in self._site.places)
-        order = self._allowed(auto_order(on_gpus) if wanted == "auto" else wanted)
-        if profile:
-            measured = self._allowed([each.backend for each in profile])
-            table = self._hold(self._in_order("profile", measured))
-            if self._held or profile[0].backend == COLLECTIVE:
-                return table
-            order = [name for name in order if name not in measured]
-        elif self._is_worth_timing(order):
-            return self._hold(self._by_timing(order))
-        return self._hold(self._in_order("order", order))
-
-    def _allowed(self, names: Sequence[str]) -> list[str]:
-        wanted, invariant = self._settings.backend, self._settings.batch_invariant
-        return [
-            name
-            for name in dict.fromkeys(names)
-            if name == COLLECTIVE
-            or ((wanted == "auto" or name in wanted) and (BACKENDS[name].exact or not invariant))
-        ]
+        settings = self._settings
+        usual = auto_order(any(place.gpu for place in self._site.places))
+        profiled = [each.backend for each in settings.profile or ()]
+        barred = [n for n, kind in BACKENDS.items() if settings.batch_invariant and not kind.exact]
+        for source, order in rankings(settings.backend, usual, profiled, barred).items():
+            is_timed = source == "order" and not profiled and self._is_worth_timing(order)
+            table = self._hold(
+                self._by_timing(order) if is_timed else self._in_order(source, order)
+            )
+            if self._held:
+                break
+        return table
 
     def _in_order(self, source: str, order: Sequence[str]) -> RoutingTable:
         cutoffs = {
@@ -126,13 +119,20 @@ class Selector:
         """One backend at a time, so that the memory cap holds meanwhile too."""
         times: dict[str, Times] = {name: {} for name in (*order, COLLECTIVE)}
         for name in _patterns_of(order):
-            if backend := self._set_up(name):
-                try:
-                    with steps.closing_on_failure(backend):
-                        times[name] = self._measure(name, backend)
-                    steps.close(backend)
-                except Vetoed as veto:
+            if not (backend := self._set_up(name)):
+                continue
+            try:
+                with steps.closing_on_failure(backend):
+                    times[name] = self._measure(name, backend)
+                steps.close(backend)
+            except Vetoed as veto:
+                # One rank's mishap makes the calls of the others fail, so all must blame a call.
+                if all(each.startswith(timing.FAILED_CALL) for each in veto.reasons.values()):
                     self._passed_over[name] = str(veto)
+                    continue
+                if self._site.council.rank == 0:
+                    logger.warning("fiar: going by the order: %s was not timed: %s", name, veto)
+                return self._in_order("order", [n for n in order if n not in self._passed_over])
         usable = _patterns_of([name for name in order if name not in self._passed_over])
         if usable and self._collective.can_rival_a_kernel:
             try:

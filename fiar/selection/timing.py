@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from functools import partial
 from time import perf_counter
+from typing import TypeVar
 
 import torch
 
@@ -19,6 +20,7 @@ from fiar.cluster.topology import most_ranks_on_a_gpu
 from fiar.epilogues.pattern import Pattern
 from fiar.epilogues.plain import Input, Sum
 from fiar.epilogues.rmsnorm import RmsNorm
+from fiar.errors import SetupError
 from fiar.selection.table import Times
 
 _SIZES = 6
@@ -28,7 +30,10 @@ _MOST_CALLS, _REPEAT_S = 10, 0.002  # in one repeat
 # The GPU idles for about 4 ms while the host queues a repeat, so the host's time does not count.
 _HEAD_START_CYCLES = 8_000_000
 
+FAILED_CALL = "a call failed while it was timed"
+
 Run = Callable[[], object]
+Result = TypeVar("Result")
 
 
 def is_meaningful(site: Site) -> bool:
@@ -43,7 +48,10 @@ def is_meaningful(site: Site) -> bool:
 
 
 def measure(site: Site, backend: Backend | None, collective: Collective) -> Times:
-    """The slowest rank's times, at the sizes that `backend` takes. None is the collective."""
+    """The slowest rank's times, at the sizes that `backend` takes. None is the collective.
+
+    What `backend` itself raises starts with FAILED_CALL. Other errors say nothing against it.
+    """
     on_gpu = site.device.type == "cuda"
     with torch.cuda.stream(torch.cuda.Stream(site.device)) if on_gpu else nullcontext():
         calls = dict(_calls(site, backend, collective))
@@ -59,7 +67,7 @@ def measure(site: Site, backend: Backend | None, collective: Collective) -> Time
             repeats_s = [_time_s(call, run, on_gpu) for _ in range(_REPEATS)]
             times_s.append(statistics.median(repeats_s) / count)
         if backend:
-            backend.check(wait=True)
+            _blaming(partial(backend.check, wait=True))
     return dict(zip(calls, _slowest(site, times_s), strict=True))
 
 
@@ -81,14 +89,24 @@ def _calls(
         x, residual, *outputs = operands[:, :tokens]
         for epilogue, written in (RmsNorm(weight, residual), outputs), (Sum(), outputs[:1]):
             pattern = Pattern(Input(x), epilogue)
-            run: Run = partial(
-                Call(pattern, route, backend, collective, False).run, pattern, written
-            )
-            if backend is None and pattern.name in site.settings.own_patterns:
+            prepare = partial(Call, pattern, route, backend, collective, False)
+            run: Run = partial(_blaming(prepare).run, pattern, written)
+            if backend:
+                run = partial(_blaming, run)
+            elif pattern.name in site.settings.own_patterns:
                 run = partial(
                     _as_an_engine, collective, x, residual if pattern.name == "norm" else None
                 )
             yield (pattern.name, tokens * row_bytes), run
+
+
+def _blaming(action: Callable[[], Result]) -> Result:
+    try:
+        return action()
+    except (MemoryError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:
+        raise SetupError(f"{FAILED_CALL}: {error}") from error
 
 
 def _as_an_engine(collective: Collective, x: torch.Tensor, residual: torch.Tensor | None) -> None:

@@ -162,7 +162,7 @@ def test_a_profile_gives_the_order_the_crossover_and_the_cutoff(plan, tmp_path):
     tunings = Tuning("mnnvl", 8 * 3 * row_bytes, 100 * row_bytes), Tuning("collective")
     save_profile(Profile({}, tunings), tmp_path / "profile.json")
     report = plan("-tp 8", variables=f"FIAR_PROFILE={tmp_path}/profile.json")
-    assert [each["backend"] for each in report["candidates"]] == ["mnnvl"]
+    assert [each["backend"] for each in report["candidates"]] == ["mnnvl", "cuda"]
     routes = [(each["tokens"], each["route"]) for each in report["demands"][0]["routes"]]
     assert routes[:2] == [([1, 3], "oneshot"), ([4, 100], "twoshot")]
 

@@ -5,10 +5,12 @@ import os
 from unittest import mock
 
 import pytest
+import torch
 
 import fiar
 from fiar.capacity.profile import Profile, Tuning, load_profile, save_profile
-from fiar.selection import timing
+from fiar.deployment.backend_order import BATCH_INVARIANT, backend_order
+from fiar.selection import selector, timing
 from tests.allreduce.test_profile import VERSION_1
 from tests.selection.paced import DEMAND, HIDDEN, ROW_BYTES, Rig, flat
 from tests.support.ranks import run_ranks, run_threads
@@ -92,6 +94,37 @@ def failures(group):
         assert ar.passed_over["collective"] == "it could not be timed: RuntimeError: not yet"
 
 
+def a_call_that_fails_in_the_timing(group):
+    def fails_when_large(tokens, *_):
+        if tokens == 1024:
+            raise RuntimeError("too many blocks")
+        return 1
+
+    with Rig(
+        group, {"cuda": fails_when_large, "mnnvl": flat(30), "trtllm": flat(9)}
+    ).create() as ar:
+        assert (ar.routing_table.source, list(ar.implementations)) == ("timing", ["trtllm"])
+        assert ar.passed_over["cuda"] == "a call failed while it was timed: too many blocks"
+
+
+def a_timing_that_fails_by_itself(group):
+    def no_room_on_rank_1(*arguments):
+        if group.rank() == 1:
+            raise torch.OutOfMemoryError("no room for the operands")
+        return calls(*arguments)
+
+    calls, speeds = timing._calls, {"cuda": flat(1), "mnnvl": flat(30), "trtllm": flat(20)}
+    rig = Rig(group, speeds, broken=["cuda"])
+    with (
+        mock.patch.object(timing, "_calls", no_room_on_rank_1),
+        mock.patch.object(logging.getLogger("fiar"), "warning") as warning,
+        rig.create() as ar,
+    ):
+        assert (ar.routing_table.source, list(ar.passed_over)) == ("order", ["cuda"])
+        assert (rig.served_by(ar, 4), len(rig.open)) == ("mnnvl", 1)
+        assert ("no room" in str(warning.call_args)) == (group.rank() == 0)
+
+
 def a_cap_on_the_total(group):
     rig = Rig(group, {"cuda": lambda tokens, *_: tokens, "mnnvl": flat(20)})
     with rig.create(max_workspace_bytes="3MiB") as ar:
@@ -135,6 +168,7 @@ def host_alone(group):
     [
         *(three_winners, noise_and_a_slow_rank, by_pattern, bridged_nvlink, failures),
         *(a_cap_on_the_total, a_choice, shared_cores, host_alone),
+        *(a_call_that_fails_in_the_timing, a_timing_that_fails_by_itself),
     ],
 )
 def test_without_a_profile(scenario):
@@ -179,6 +213,12 @@ def replaced(group, path, expected):
 def test_a_replacement_does_not_inherit_the_failed_backends_sizes(tmp_path, second, expected):
     path = write_profile(tmp_path / "p", Tuning("trtllm", 0, ROW_BYTES), Tuning(second))
     on_two_ranks(replaced, path, expected)
+
+
+def test_the_plan_goes_on_where_the_selector_does():
+    order = backend_order("auto", ["mnnvl", "collective", "trtllm"], batch_invariant=False)
+    assert order == ["mnnvl", "cuda"]
+    assert {name for name, kind in selector.BACKENDS.items() if kind.exact} == {*BATCH_INVARIANT}
 
 
 def test_ranks_with_different_profiles_are_refused(tmp_path):

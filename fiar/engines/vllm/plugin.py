@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import vllm
 from vllm.config import get_current_vllm_config
 from vllm.distributed import get_tp_group
 from vllm.v1.worker.worker_base import WorkerWrapperBase
@@ -9,7 +10,16 @@ from vllm.v1.worker.worker_base import WorkerWrapperBase
 from fiar.engines.fusion_calls import allreduce_fusion
 from fiar.engines.patching import Expectation, Patch, apply, apply_on_import
 from fiar.engines.settings import given_variables, read_settings
-from fiar.engines.vllm import attention, callers, compilation, front_end, steps, worker
+from fiar.engines.vllm import (
+    attention,
+    callers,
+    compilation,
+    front_end,
+    hyper,
+    moe_finalize,
+    steps,
+    worker,
+)
 from fiar.engines.vllm.deployment import describe
 from fiar.engines.vllm.quant_pass import fuse_quantisers
 from fiar.engines.vllm.release import VLLM
@@ -22,6 +32,9 @@ _WORKER = "vllm.v1.worker.worker_base"
 _EAGER = worker.EAGER_MODULE
 _COMMUNICATOR = "vllm.distributed.device_communicators.cuda_communicator"
 _PASS = "vllm.compilation.passes.fusion.allreduce_rms_fusion"
+_MINIMAX = "vllm.models.minimax_m3.nvidia"
+_V4, _V41 = "vllm.models.deepseek_v4.nvidia", "vllm.models.deepseek_v41.nvidia"
+_MHC = "vllm.model_executor.kernels.mhc"
 
 
 def install() -> None:
@@ -63,7 +76,7 @@ def _join(group: Any, config: Any) -> None:
     if group.world_size > 1:
         worker.check_peers(group, config)
         apply(VLLM, IN_WORKERS)
-        for patch in IN_SOME_MODELS:
+        for patch in IN_SOME_MODELS + IN_MOE_MODELS:
             apply_on_import(VLLM, patch)
     if group.rank_in_group == 0:
         fixes = "; ".join(map(": ".join, attention.install().items()))
@@ -209,8 +222,124 @@ IN_SOME_MODELS = (
     ),
 )
 
+_MIX = "x", "residual", "post_layer_mix", "comb_res_mix"
+_PROJECTION = (
+    *("fn", "hc_scale", "hc_base", "rms_eps", "hc_pre_eps", "hc_sinkhorn_eps"),
+    *("hc_post_mult_value", "sinkhorn_repeat"),
+)
+_NORM = "norm_weight", "norm_eps"
+_FINALIZE = "finalize_allreduce_gemma_rms_norm_mxfp8"
+_MIX_AND_PROJECT = "mhc_fused_post_pre_tilelang", "mhc_fused_post_pre_tilelang_reuse_residual"
+_SKIPS_ITS_SUM = _uses(
+    "vllm.model_executor.layers.fused_moe.runner.moe_runner",
+    *("MoERunner._maybe_reduce_final_output", "skip_final_all_reduce"),
+)
+
+IN_MOE_MODELS: tuple[Patch, ...] = (
+    Patch(
+        _exactly(
+            f"{_MINIMAX}.ops.finalize_allreduce_norm", _FINALIZE, "moe_output", "residual", *_NORM
+        ),
+        moe_finalize.finalize,
+        (_uses(f"{_MINIMAX}.model", "MiniMaxM3DecoderLayer.forward_input_norm", _FINALIZE),),
+    ),
+    Patch(
+        _uses(
+            f"{_V4}.model",
+            "DeepseekV4DecoderLayer.__init__",
+            "use_sequence_parallel",
+            "wo_b",
+            "reduce_results",
+        ),
+        hyper.init_layer,
+        (
+            _uses(
+                f"{_V4}.model", "DeepseekV4DecoderLayer.forward", "attn", "ffn", *_MIX_AND_PROJECT
+            ),
+            _SKIPS_ITS_SUM,
+        ),
+    ),
+    *(
+        Patch(
+            _exactly(f"{_V4}.model", name, *_MIX, *_PROJECTION, "n_splits", "tile_n", *_NORM),
+            hyper.mix_and_project,
+            (
+                _exactly(
+                    f"{_MHC}.tilelang",
+                    "mhc_pre_tilelang",
+                    "residual",
+                    *_PROJECTION,
+                    "n_splits",
+                    *_NORM,
+                ),
+                _uses(
+                    f"{_MHC}.tilelang",
+                    "_mhc_fused_post_pre_tilelang_impl",
+                    "mhc_fused_post_pre_split_config",
+                ),
+            ),
+        )
+        for name in _MIX_AND_PROJECT
+    ),
+    *(
+        Patch(_exactly(module, "mhc_post_tilelang", *_MIX), hyper.mix)
+        for module in (
+            f"{_V4}.model",
+            f"{_V4}.mtp",
+            f"{_V4}.dspark",
+            f"{_V41}.model",
+            f"{_V41}.dspark",
+        )
+    ),
+    *(
+        Patch(
+            _exactly(module, "boundary_all_reduce", "x", uses=("_ampere_all_reduce",)),
+            hyper.defer_sum,
+        )
+        for module in (f"{_V41}.model", f"{_V41}.dspark")
+    ),
+    Patch(
+        _uses(f"{_V41}.model", "DeepseekV4Model.__init__", "fuse_mhc_all_reduce"),
+        hyper.init_v41,
+        (
+            _uses(
+                f"{_V41}.model",
+                *("DeepseekV4DecoderLayer.__init__", "fuse_mhc_all_reduce", "reduce_results"),
+                *("mhc_stream", "ampere_mhc", "wo_b"),
+            ),
+            _SKIPS_ITS_SUM,
+        ),
+    ),
+    Patch(
+        _exactly(
+            f"{_V41}.model",
+            *("mhc_shifted_post_pre", *_MIX, *_PROJECTION, "pre_mix", *_NORM),
+            *("capture_aux", "stream", "reduce_results", "boundary_weight"),
+            uses=("mhc_post_tilelang", "mhc_pre_delayed_overlap"),
+        ),
+        hyper.mix_and_overlap,
+        (
+            Expectation(f"{_V41}.ops.mhc", "mhc_all_reduce_ready"),
+            Expectation(f"{_V41}.ops.mhc", "use_ampere_mhc"),
+        ),
+    ),
+    Patch(
+        _exactly(
+            f"{_V41}.specialized_decode.boundary.boundary",
+            *("Boundaries.post_only", "self", "state", "fuse_partial"),
+            uses=("pending", "residual", "post", "comb", "mhc_post_tilelang"),
+        ),
+        hyper.mix_at_boundary,
+    ),
+)
+if vllm.__version_tuple__[:2] < (0, 35):  # which have some of these modules, in other shapes
+    IN_MOE_MODELS = ()
+
 PATCHED_NAMES = (
-    *(str(patch.function) for patch in IN_EVERY_PROCESS + IN_WORKERS + IN_SOME_MODELS),
+    *(
+        str(patch.function)
+        for patch in IN_EVERY_PROCESS + IN_WORKERS + IN_SOME_MODELS + IN_MOE_MODELS
+    ),
     str(IN_API_SERVERS.function),
     f"{_WORKER}.WorkerWrapperBase.fiar_stats",
     f"{_WORKER}.WorkerWrapperBase.fiar_health",

@@ -1,0 +1,159 @@
+"""DeepSeek-V4's hyper-connection mix, joined to the all-reduce before it.
+
+The two are in different functions of the model. The first hands on an `Unsummed` in place of its
+sum, and the second, which has the streams, makes one call of both if a kernel fuses them.
+"""
+
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+from vllm.distributed import tensor_model_parallel_all_reduce
+
+from fiar.engines.vllm import worker
+from fiar.engines.workspace import WorkspaceProxy
+from fiar.epilogues.hyper_connection import HyperConnection
+from fiar.epilogues.pattern import Pattern
+
+
+@dataclass
+class Unsummed:
+    """This rank's part. It is no tensor, so code that took it for the sum would raise.
+
+    A layer whose streams a drafter reads is mixed twice, alike, and must be sent only once.
+    """
+
+    part: Tensor
+    mixed: Tensor | None = None
+
+    @functools.cached_property
+    def total(self) -> Tensor:
+        return tensor_model_parallel_all_reduce(self.part.contiguous())
+
+    def try_mix(self, streams: Tensor, post: Tensor, comb: Tensor) -> Tensor | None:
+        """The new streams, or None if the sum and vLLM's own mix are the better route."""
+        x, step, live = self.part, HyperConnection(streams, post, comb), _mixing_workspace()
+        if (
+            self.mixed is None
+            and live is not None
+            and live.takes(x, "sum")
+            and live.allreduce.fuses(Pattern.of(x, step))
+        ):
+            (self.mixed,) = live.allreduce.all_reduce_fused(x, step)
+            live.count(x, step.name)
+        return self.mixed
+
+
+def _mixing_workspace() -> WorkspaceProxy | None:
+    live = worker.workspace()
+    if live is None or worker.attachment().deployment.batch_invariant:  # routes go by size
+        return None
+    has_mix = any(HyperConnection.name in each.patterns() for each in live.backends.values())
+    return live if has_mix else None
+
+
+def init_layer(original: Any, layer: Any, *args: Any, **kwargs: Any) -> None:
+    """Makes V4's attention and MoE leave their sums, by the switches that V4.1 uses for that."""
+    original(*args, **kwargs)
+    if layer.use_sequence_parallel or _mixing_workspace() is None:
+        return
+    layer.attn.wo_b.reduce_results = False
+    layer.attn.register_forward_hook(_mark)
+    moe = layer.ffn.experts.moe_config
+    if not moe.moe_parallel_config.use_all2all_kernels:  # which may do the summing themselves
+        moe.skip_final_all_reduce = True
+        layer.ffn.register_forward_hook(_mark)
+
+
+def _mark(module: Any, inputs: Any, output: Tensor) -> Unsummed:
+    return Unsummed(output)
+
+
+def mix(original: Any, x: Any, residual: Tensor, post: Tensor, comb: Tensor) -> Tensor:
+    if not isinstance(x, Unsummed):
+        return original(x, residual, post, comb)
+    mixed = x.try_mix(residual, post, comb)
+    return original(x.total, residual, post, comb) if mixed is None else mixed
+
+
+def mix_and_project(
+    original: Any, x: Any, residual: Tensor, post: Tensor, comb: Tensor, *args: Any, **kwargs: Any
+) -> tuple[Tensor, ...]:
+    """The mix, then the next sublayer's projection. For few tokens vLLM has one kernel for both."""
+    from vllm.model_executor.kernels.mhc import tilelang, tilelang_kernels
+
+    if not isinstance(x, Unsummed):
+        return original(x, residual, post, comb, *args, **kwargs)
+    tokens, count, hidden = residual.shape
+    is_apart = tilelang_kernels.mhc_fused_post_pre_split_config(tokens, hidden, count) is None
+    mixed = x.try_mix(residual, post, comb) if is_apart else x.mixed
+    if mixed is None:
+        return original(x.total, residual, post, comb, *args, **kwargs)
+    kwargs.pop("tile_n", None)
+    return mixed, *tilelang.mhc_pre_tilelang(mixed, *args, **kwargs)
+
+
+def init_v41(original: Any, model: Any, *args: Any, **kwargs: Any) -> None:
+    """Moves the sums to the mixes, as vLLM does on Blackwell only at TP4 and for its own kernel.
+
+    At TP4 its specialised decode would take the switch to mean that the kernel exists.
+    """
+    original(*args, **kwargs)
+    live, layers = _mixing_workspace(), model.layers[model.start_layer : model.end_layer]
+    if (
+        live is None
+        or live.world_size == 4
+        or model.fuse_mhc_all_reduce
+        or model.parallel_config.enable_expert_parallel
+        or any(each.mhc_stream is None or each.ampere_mhc for each in layers)
+    ):
+        return
+    model.fuse_mhc_all_reduce = True
+    for layer in layers:
+        layer.fuse_mhc_all_reduce = layer.ffn.experts.moe_config.skip_final_all_reduce = True
+        layer.attn.wo_b.reduce_results = False
+
+
+def mix_and_overlap(
+    original: Any,
+    x: Any,
+    residual: Tensor,
+    post: Tensor,
+    comb: Tensor,
+    *args: Any,
+    capture_aux: bool = False,
+    reduce_results: bool = False,
+    boundary_weight: Tensor | None = None,
+    **kwargs: Any,
+) -> tuple[Tensor, ...]:
+    """In small graphs V4.1 projects on a side stream, so its mix is a kernel apart."""
+    from vllm.models.deepseek_v41.nvidia.ops import mhc
+
+    has_own_kernel = mhc.mhc_all_reduce_ready() or mhc.use_ampere_mhc()
+    is_apart = reduce_results and kwargs.get("stream") is not None and not has_own_kernel
+    mixed = Unsummed(x).try_mix(residual, post, comb) if is_apart else None
+    if mixed is None:
+        kwargs.update(
+            capture_aux=capture_aux, reduce_results=reduce_results, boundary_weight=boundary_weight
+        )
+        return original(x, residual, post, comb, *args, **kwargs)
+    aux = mixed.mean(dim=1) if capture_aux else x.new_empty(0, x.shape[1])
+    return mixed, *mhc.mhc_pre_delayed_overlap(mixed, *args, **kwargs), aux
+
+
+def defer_sum(original: Any, x: Tensor) -> Tensor | Unsummed:
+    """V4.1 goes on to the mix, but on Ampere it has a kernel of its own, for embeddings too."""
+    from vllm.models.deepseek_v41.nvidia.ops import mhc
+
+    return Unsummed(x) if mhc._ampere_all_reduce is None else original(x)
+
+
+def mix_at_boundary(
+    original: Any, boundaries: Any, state: Any, fuse_partial: bool = False
+) -> Tensor:
+    """V4.1's specialised decode, where it does not use its own fused kernel."""
+    mixed = None
+    if isinstance(state.pending, Tensor) and not fuse_partial:
+        mixed = Unsummed(state.pending).try_mix(state.residual, state.post, state.comb)
+    return original(state, fuse_partial) if mixed is None else mixed

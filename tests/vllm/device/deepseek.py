@@ -1,0 +1,118 @@
+"""Stand-ins for the GPU's kernels in DeepSeek-V4, beneath vLLM's own model code."""
+
+import copy
+from unittest import mock
+
+import torch
+from transformers import DeepseekV4Config
+from vllm.config import get_current_vllm_config, set_current_vllm_config
+from vllm.distributed import parallel_state
+from vllm.model_executor.kernels.mhc import tilelang, tilelang_kernels
+from vllm.model_executor.kernels.mhc.torch import (
+    mhc_post_torch,
+    mhc_pre_delayed_torch,
+    mhc_pre_torch,
+)
+from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
+from vllm.model_executor.layers.linear import RowParallelLinear
+from vllm.models.deepseek_v4.nvidia import dspark, model, mtp
+from vllm.models.deepseek_v41.nvidia import dspark as dspark_v41
+from vllm.models.deepseek_v41.nvidia import model as model_v41
+from vllm.models.deepseek_v41.nvidia.ops import mhc
+from vllm.utils.torch_utils import set_default_torch_dtype
+
+LAYERS = 3
+launches = []  # of the kernels that mix or project
+
+
+def install():
+    tilelang_kernels._MHC_POST_TILELANG_KERNEL = _mix
+    tilelang_kernels._MHC_FUSED_TILELANG_KERNEL = _mix_and_project
+    tilelang_kernels._MHC_PRE_BIG_FUSE_TILELANG_KERNEL = _finish_projection
+    tilelang._hc_prenorm_gemm_outputs = _project
+    model._select_dsv4_attn_cls = model_v41._select_dsv4_attn_cls = lambda config: _Attention
+    model.hc_head_fused_kernel_tilelang = dspark.hc_head_fused_kernel_tilelang = _keep_streams
+    model_v41.supports_mhc_overlap = lambda config: True
+    model_v41.mhc_pre_delayed_overlap = mhc.mhc_pre_delayed_overlap = _project_v41
+    model_v41.mhc_pre_delayed_tilelang = _project_v41
+    mhc.mhc_fused_post_pre_delayed_tilelang = _mix_and_project_v41
+    model_v41.mhc_boundary_weight = lambda *_: None
+    mhc.can_use_mega_mhc = lambda *_: False
+    model_v41.hc_collapse_triton = dspark_v41.hc_collapse_triton = _keep_streams
+    mtp._FUSED_MTP_INPUT_RMSNORM_KERNEL = lambda embeds, positions, streams, *_: (embeds, streams)
+    torch.cuda.Stream = torch.cuda.current_stream = mock.Mock
+
+
+def build(rank, hidden, is_v41=False):
+    """A model whose weights are the same on each start."""
+    parallel_state._EP = parallel_state.get_tp_group()  # the ranks started under a dense model
+    config = copy.copy(get_current_vllm_config())
+    config.model_config = copy.copy(config.model_config)
+    config.model_config.hf_config = DeepseekV4Config(
+        hidden_size=hidden,
+        vocab_size=64,
+        num_hidden_layers=LAYERS,
+        moe_intermediate_size=32,
+        n_routed_experts=8,
+        hc_sinkhorn_iters=2,
+        kv_source_layer_ids=[LAYERS - 1],
+    )
+    with set_default_torch_dtype(torch.bfloat16), set_current_vllm_config(config):
+        module, prefix = (model_v41, "newer") if is_v41 else (model, "model")
+        built = module.DeepseekV4Model(vllm_config=config, prefix=prefix).requires_grad_(False)
+    torch.manual_seed(0)
+    for name, weight in built.named_parameters():
+        if weight.is_floating_point():
+            weight.copy_((torch.randn(weight.shape) / 8).roll(rank if "wo_b" in name else 0))
+    for runner in (each for each in built.modules() if isinstance(each, MoERunner)):
+        runner._forward_entry = lambda x, *_: (x.roll(rank, -1), x.roll(2 + rank, -1) / 2)
+    return built
+
+
+class _Attention(torch.nn.Module):
+    gemm_rs = None
+
+    def __init__(self, config, prefix, **_):
+        super().__init__()
+        hidden = config.model_config.hf_config.hidden_size
+        self.wo_b = RowParallelLinear(hidden, hidden, False, False, return_bias=False)
+
+    def forward(self, positions, x, scaling):
+        return self.wo_b(x)
+
+
+def _keep_streams(streams, *_):
+    return streams
+
+
+def _mix(comb, residual, post, x, out, *_):
+    launches.append("mix")
+    out.copy_(mhc_post_torch(x, residual, post[..., None], comb))
+
+
+def _project(streams, fn, **_):
+    launches.append("project")
+    return fn, None  # `_finish_projection` does the arithmetic
+
+
+def _mix_and_project(comb, residual, post, x, fn, *_):
+    launches.append("mix and project")
+    return fn.flatten(1), None, mhc_post_torch(x, residual, post[..., None], comb)
+
+
+def _finish_projection(fn, _, scale, base, streams, post, comb, x, *numbers, norm_weight, norm_eps):
+    results = mhc_pre_torch(streams, fn, scale, base, *numbers)
+    for out, result in zip((post, comb, x), results, strict=True):
+        out.copy_(result.view_as(out))
+    x.copy_(torch.nn.functional.rms_norm(x, norm_weight.shape, norm_weight, norm_eps))
+
+
+def _project_v41(streams, *args, pre_mix, norm_weight, norm_eps, stream=None, layer_input=None):
+    launches.append("project")
+    post, comb, x, pre = mhc_pre_delayed_torch(streams, *args, pre_mix)
+    return post, comb, torch.nn.functional.rms_norm(x, x.shape[1:], norm_weight, norm_eps), pre
+
+
+def _mix_and_project_v41(x, residual, post, comb, *args, capture_aux, **kwargs):
+    mixed = mhc_post_torch(x, residual, post, comb)
+    return mixed, *_project_v41(mixed, *args, **kwargs), mixed.mean(1)

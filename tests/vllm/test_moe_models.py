@@ -1,0 +1,271 @@
+"""MoE finalize and the hyper-connection mix, through the code of MiniMax M3 and DeepSeek-V4.
+
+The models' modules take seconds to import, so one job runs them on stock vLLM, on a backend that
+has no kernel for these steps, and on one that stands in for `cuda`.
+"""
+
+import importlib
+import os
+from collections import Counter
+from dataclasses import replace
+from types import SimpleNamespace
+from unittest import mock
+
+import pytest
+import torch
+
+from fiar import AllReduce
+from fiar.backends.host import HostBackend
+from fiar.epilogues.pattern import pattern_names
+from fiar.vllm import register
+from tests.vllm import calls
+from tests.vllm.device import host as hosts
+from tests.vllm.moe_cases import EPS, STREAMS, Finalize, Mix, eighths
+
+pytestmark = [pytest.mark.extended, pytest.mark.since((0, 35))]
+
+HIDDEN, RANKS = 128, 2
+# vLLM mixes and projects the first in one kernel. The workspace takes the last in no launches.
+FEW, MANY, TOO_MANY = 32, 33, 1100
+SMALL_WORKSPACE = {"FIAR_BACKEND": "host", "FIAR_MAX_WORKSPACE": "32KiB"}
+
+
+def stand_in_for_cuda(rank):
+    """`host` then claims every pattern, and carries out the steps as their references."""
+    HostBackend.patterns = classmethod(lambda _: pattern_names())
+    AllReduce.fuses = lambda ar, pattern: bool(ar._runner.look_up(pattern).route.launches)
+
+
+def run_on_each_vllm():
+    from tests.vllm.device import deepseek
+
+    importlib.import_module("vllm.models.minimax_m3.nvidia.ops.finalize_allreduce_norm")
+    deepseek.install()
+
+    def run(before=None):
+        return hosts.on_ranks(calls.make_config(HIDDEN, RANKS), every_scenario, before=before)
+
+    seen = {"stock": run()}
+    os.environ.update(calls.ON | calls.EAGER_ON | SMALL_WORKSPACE)
+    register()
+    return seen | {"unfused": run(), "fused": run(stand_in_for_cuda)}
+
+
+def counts_of(scenario):
+    if scenario is v41_target:
+        return 1, 16, 17
+    return (1, FEW, MANY, TOO_MANY)[: 3 if V4.get(scenario, 0) > 2 else 4]  # those are slow
+
+
+def every_scenario(rank):
+    from tests.vllm.device import deepseek
+
+    def patterns():
+        counts = calls.counts() if "FIAR_VLLM" in os.environ else {}
+        return sum((Counter({key[1]: count}) for key, count in counts.items()), Counter())
+
+    seen, model = {}, deepseek.build(rank, HIDDEN)
+    models = {v41_target: deepseek.build(rank, HIDDEN, is_v41=True)}
+    for scenario in *V4, *V41, v41_target, minimax, v41_on_ampere, v41_batch_invariant:
+        for tokens in counts_of(scenario):
+            before = patterns()
+            deepseek.launches.clear()
+            result = scenario(rank, tokens, models.get(scenario, model))
+            seen[scenario, tokens] = SimpleNamespace(
+                result=result, calls=patterns() - before, launches=Counter(deepseek.launches)
+            )
+    return seen
+
+
+@pytest.fixture(scope="module")
+def seen(host):
+    return host.run(run_on_each_vllm)
+
+
+def minimax(rank, tokens, _):
+    from vllm.models.minimax_m3.nvidia.model import MiniMaxM3DecoderLayer
+    from vllm.models.minimax_m3.nvidia.ops import finalize_allreduce_norm
+
+    finalize_allreduce_norm._fused_moe_finalize = lambda *_: None  # a Blackwell kernel
+    kernels = []
+    for dtype, scale in (torch.float32, 1.0), (torch.bfloat16, 1.0), (torch.float32, 2.0):
+        case = Finalize(rank, RANKS, tokens, HIDDEN, dtype)
+        case.moe_output.routed_scaling_factor, residual = scale, case.residual.clone()
+        norm = SimpleNamespace(weight=case.weight, variance_epsilon=EPS)
+        layer = SimpleNamespace(input_layernorm=norm)
+        result = MiniMaxM3DecoderLayer.forward_input_norm(layer, case.moe_output, residual)
+        if result:
+            case.check(*result)
+        assert torch.equal(residual, case.residual)
+        kernels.append("fiar" if result else "vllm")
+    return kernels
+
+
+@pytest.mark.parametrize("tokens", [1, FEW, MANY])
+def test_minimax_finalizes_in_fiars_call_unless_it_scales_the_experts(seen, tokens):
+    for rank in seen["fused"]:
+        assert rank[minimax, tokens].result == ["fiar", "fiar", "vllm"]
+        assert rank[minimax, tokens].calls == {"moe+mxfp8": 2}
+
+
+@pytest.mark.parametrize(("vllm", "tokens"), [("unfused", 1), ("fused", TOO_MANY)])
+def test_minimax_keeps_its_kernel_where_fiar_would_take_more_launches(seen, vllm, tokens):
+    assert seen[vllm][0][minimax, tokens].result == ["vllm"] * 3
+
+
+def inputs(tokens):
+    return torch.zeros(tokens, dtype=torch.long), torch.arange(tokens)
+
+
+def v4_target(rank, tokens, model, aux_layers=()):
+    model.aux_hidden_state_layers, model.norm = aux_layers, torch.nn.Identity()
+    return model(*inputs(tokens), None, eighths(0, "cpu", tokens, STREAMS, HIDDEN))
+
+
+def v4_target_read_by_a_drafter(rank, tokens, model):
+    return v4_target(rank, tokens, model, aux_layers=(1, 3))
+
+
+def v4_dspark(rank, tokens, model):
+    from vllm.models.deepseek_v4.nvidia.dspark import DSparkDeepseekV4Model
+
+    return DSparkDeepseekV4Model.forward(model, *inputs(tokens), eighths(0, "cpu", tokens, HIDDEN))
+
+
+def v4_mtp(rank, tokens, model):
+    from vllm.models.deepseek_v4.nvidia.mtp import DeepSeekV4MultiTokenPredictorLayer
+
+    layer = model.layers[0]
+    model.mtp_block, model.enorm, model.hnorm = layer, layer.attn_norm, layer.attn_norm
+    model.h_proj = model.e_proj = torch.nn.Identity()
+    states = eighths(0, "cpu", tokens, STREAMS * HIDDEN), eighths(1, "cpu", tokens, HIDDEN)
+    return DeepSeekV4MultiTokenPredictorLayer.forward(model, *inputs(tokens), *states)
+
+
+V4 = {v4_target: 6, v4_target_read_by_a_drafter: 6, v4_dspark: 6, v4_mtp: 2}  # by their sums
+
+
+def v41_target(rank, tokens, model):
+    """As in a full graph, whose projections are on a side stream up to 16 tokens."""
+    model.aux_hidden_state_layers, model.norm = (1,), torch.nn.Identity()
+    with mock.patch.object(torch.cuda, "is_current_stream_capturing", lambda: True):
+        return model(*inputs(tokens), None, eighths(0, "cpu", tokens, STREAMS, HIDDEN))
+
+
+@pytest.mark.parametrize(("tokens", "mixes"), [(1, 6), (16, 6), (17, 1)])
+def test_v41_joins_each_mix_that_is_a_kernel_apart(seen, tokens, mixes):
+    stock, unfused, own = (each[0][v41_target, tokens] for each in seen.values())
+    assert (stock.launches["mix"], own.launches["mix"]) == (mixes, 0)
+    assert own.calls == Counter(hyper=mixes, sum=6 - mixes)
+    assert (unfused.launches, unfused.calls) == (stock.launches, {"sum": 6})
+
+
+def v41_last_layer(rank, tokens, _):
+    from vllm.models.deepseek_v41.nvidia.model import DeepseekV4Model
+
+    case = Mix(rank, RANKS, tokens, HIDDEN)
+    model = SimpleNamespace(fuse_mhc_all_reduce=True, end_layer=1, aux_hidden_state_layers=())
+    return DeepseekV4Model._collapse(model, case.x, *case.operands, {}, tokens)
+
+
+def v41_engram_layer(rank, tokens, _):
+    from vllm.models.deepseek_v41.nvidia.model import DeepseekV4DecoderLayer
+
+    def engram(streams, *_):
+        raise StopIteration(streams)
+
+    engram.layer_hash_index, case = 0, Mix(rank, RANKS, tokens, HIDDEN)
+    layer = SimpleNamespace(
+        fuse_mhc_all_reduce=True, engram=engram, mhc_stream=None, ampere_mhc=False
+    )
+    streams, post, comb = case.operands
+    with pytest.raises(StopIteration) as stop:
+        DeepseekV4DecoderLayer.forward(layer, case.x, *[None] * 3, post, comb, streams, case.x)
+    return stop.value.value
+
+
+def v41_dspark(rank, tokens, _):
+    from vllm.models.deepseek_v41.nvidia.dspark import DSparkDeepseekV4Model
+
+    case = Mix(rank, RANKS, tokens, HIDDEN)
+    model = SimpleNamespace(
+        layers=[lambda *_, **__: (case.x, *case.operands, "pre", None)],
+        **{"fuse_mhc_all_reduce": True, "use_sequence_parallel": False, "use_mega_gate": False},
+        hc_mult=STREAMS,
+    )
+    return DSparkDeepseekV4Model.forward(model, *inputs(tokens), case.x)
+
+
+def v41_specialised_decode(rank, tokens, _):
+    from vllm.models.deepseek_v41.nvidia.specialized_decode.boundary import boundary
+
+    case, boundaries = Mix(rank, RANKS, tokens, HIDDEN), object.__new__(boundary.Boundaries)
+    state = boundary.BoundaryState(*case.operands, None, case.x)
+    boundaries._reduce = lambda *_: ("its own fused kernel", None)
+    assert boundaries.post_only(state, fuse_partial=True) == "its own fused kernel"
+    return boundaries.post_only(state)
+
+
+V41 = v41_last_layer, v41_engram_layer, v41_dspark, v41_specialised_decode
+
+
+@pytest.mark.parametrize("vllm", ["unfused", "fused"])
+@pytest.mark.parametrize("scenario", [*V4, *V41, v41_target])
+def test_deepseek_gives_stocks_results(seen, vllm, scenario):
+    for tokens in counts_of(scenario):
+        stock, *ranks = (each[scenario, tokens].result for each in (seen["stock"][0], *seen[vllm]))
+        torch.testing.assert_close(ranks[0], ranks[1], rtol=0, atol=0)
+        torch.testing.assert_close(ranks[0], stock, rtol=2**-6, atol=2**-7)
+
+
+@pytest.mark.parametrize("scenario", [*V4, *V41])
+def test_each_separate_mix_joins_its_sum_and_nothing_is_sent_twice(seen, scenario):
+    stock, own = (seen[each][0][scenario, MANY] for each in ("stock", "fused"))
+    sums = V4.get(scenario, 1)
+    assert stock.launches["mix"] >= sums
+    assert own.calls == {"hyper": sums}
+    assert own.launches == Counter(project=stock.launches["project"])
+
+
+@pytest.mark.parametrize(
+    ("scenario", "mixes"), [(v4_target, 1), (v4_target_read_by_a_drafter, 2), (v4_mtp, 1)]
+)
+def test_a_mix_that_vllm_fuses_with_the_projection_stays_there(seen, scenario, mixes):
+    stock, own = (seen[each][0][scenario, FEW] for each in ("stock", "fused"))
+    assert own.calls == {"hyper": mixes, "sum": V4[scenario] - mixes}
+    assert own.launches.total() == stock.launches.total() - mixes
+    assert own.launches["mix and project"] == V4[scenario] - mixes
+
+
+@pytest.mark.parametrize(("vllm", "tokens"), [("unfused", MANY), ("fused", TOO_MANY)])
+def test_where_no_kernel_fuses_the_mix_vllms_run(seen, vllm, tokens):
+    for scenario in v4_mtp, *V41:
+        stock, own = (seen[each][0][scenario, tokens] for each in ("stock", vllm))
+        assert own.launches == stock.launches
+        assert "hyper" not in own.calls
+
+
+def v41_on_ampere(rank, tokens, _):
+    from vllm.models.deepseek_v41.nvidia.model import DeepseekV4Model
+    from vllm.models.deepseek_v41.nvidia.ops import mhc
+
+    model = SimpleNamespace(embed_tokens=mock.Mock(reduce_results=False))
+    with mock.patch.object(mhc, "_ampere_all_reduce", mock.Mock(return_value="its own sum")):
+        return DeepseekV4Model.embed_input_ids(model, None)
+
+
+def test_on_ampere_v41_keeps_its_own_sum(seen):
+    assert seen["fused"][0][v41_on_ampere, 1].result == "its own sum"
+
+
+def v41_batch_invariant(rank, tokens, _):
+    from fiar.engines.vllm import worker
+
+    if "FIAR_VLLM" in os.environ:
+        invariant = replace(worker.attachment().deployment, batch_invariant=True)
+        with mock.patch.object(worker.attachment(), "deployment", invariant):
+            v41_last_layer(rank, tokens, _)
+
+
+def test_batch_invariance_leaves_the_mix_to_vllm(seen):
+    assert seen["fused"][0][v41_batch_invariant, 1].launches == {"mix": 1}

@@ -21,6 +21,7 @@ Value = TypeVar("Value")
 
 # How long past a deadline the store itself may take to answer.
 _STORE_GRACE_S = 2.0
+_REMEDY = "Read the log there, and restart every rank"
 
 
 class Vetoed(SetupError):
@@ -145,7 +146,7 @@ class Council:
             what = f"died before {purpose}"
             if waited_s is not None:
                 what = f"did not reach {purpose} within {waited_s:g} s"
-            raise Abandoned(f"{name_ranks(absent)} {what}{cause}", absent)
+            raise Abandoned(f"{name_ranks(absent)} {what}{cause}", absent, remedy=_REMEDY)
         ballots = self._ask(self.store.multi_get, self._keys(name))
         if self._hold_store_open(name, self.size):
             self._ask(self._erase_rounds)
@@ -225,7 +226,9 @@ class Council:
         except (TimeoutError, dist.DistError) as error:
             cause = str(error).partition("\n")[0] or "it does not answer"
             raise Abandoned(
-                f"lost the rendezvous store, which rank 0 or its launcher hosts: {cause}", [0]
+                f"lost the rendezvous store, which rank 0 or its launcher hosts: {cause}",
+                [0],
+                remedy=_REMEDY,
             ) from error
 
 

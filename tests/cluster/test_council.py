@@ -46,7 +46,9 @@ def test_a_veto_in_mid_phase_reaches_all_and_leaves_them_in_step():
 def test_a_latecomer_gets_the_verdict_that_the_others_got():
     store, vote = dist.HashStore(), lambda council: council.gather(None, "the vote")
     errors = sit(vote, [0], timeout_s=0.2, store=store) + sit(vote, [1, 2], store=store)
-    assert {str(error) for error in errors} == {"ranks 1, 2 did not reach the vote within 0.2 s"}
+    assert {str(error) for error in errors} == {
+        "ranks 1, 2 did not reach the vote within 0.2 s. Read the log there, and restart every rank"
+    }
     assert all(error.ranks == [1, 2] for error in errors)
 
 

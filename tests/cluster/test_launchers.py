@@ -94,7 +94,10 @@ def test_a_rank_of_the_communicator_that_skips_init_is_named(launcher, tmp_path)
     first, _, last = results(tmp_path)
     assert first == last
     assert first["error"] == "SetupError"
-    assert first["message"] == "rank 1 did not reach fiar.init() within 3 s"
+    assert (
+        first["message"]
+        == "rank 1 did not reach fiar.init() within 3 s. Read the log there, and restart every rank"
+    )
 
 
 @extended

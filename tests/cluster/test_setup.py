@@ -194,7 +194,7 @@ def test_ranks_stuck_behind_one_that_failed_get_its_error():
     with mock.patch.object(HostBackend, "open", exchange):
         [message] = set(run_threads(3, rank))
     assert message.startswith("ranks 0, 2 did not reach the allocation of host")
-    assert message.endswith("rank 1: RuntimeError: cannot import a handle")
+    assert "rank 1: RuntimeError: cannot import a handle. Read the log" in message
 
 
 def test_hosts_with_no_nvlink_between_them_are_decided_on_once(caplog):
@@ -232,7 +232,11 @@ def test_a_backend_that_is_wrong_on_one_rank_is_passed_over_by_all():
 
 def test_set_up_names_a_rank_that_never_comes():
     seen = run_threads(3, lambda group: group.rank() == 1 or outcome(group, timeout_s=2))
-    assert seen[0] == seen[2] == "rank 1 did not reach set-up within 2 s"
+    assert (
+        seen[0]
+        == seen[2]
+        == "rank 1 did not reach set-up within 2 s. Read the log there, and restart every rank"
+    )
 
 
 def dies_while_allocating(group):
@@ -243,7 +247,11 @@ def dies_while_allocating(group):
 
 def test_a_death_during_set_up_is_named_whatever_the_timeout():
     seen = run_ranks(3, dies_while_allocating, lost=[1])
-    assert seen[0] == seen[2] == "rank 1 died before set-up"
+    assert (
+        seen[0]
+        == seen[2]
+        == "rank 1 died before set-up. Read the log there, and restart every rank"
+    )
 
 
 def has_no_compiler(group, folder):

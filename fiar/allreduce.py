@@ -11,7 +11,7 @@ from typing import Any, Self
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, empty_like
 from torch.compiler import is_dynamo_compiling
 
 from fiar.backends.base import Backend, Site
@@ -144,8 +144,10 @@ class AllReduce:
                 return tracing.all_reduce(self.name, x, out)
         elif type(x) is Tensor and not x.is_nested:
             key = x.shape, x.dtype
-            if results := self._runner.try_plainly(key, (x,), (out,)):
-                return results[0]
+            if call := self._runner.calls.get(key):
+                total = empty_like(x) if out is None else out
+                if self._runner.attempt(call, (x, total, None), (total,)):
+                    return total
         run = self._trace if is_dynamo_compiling() else self._runner.run
         return run(Pattern.of(x, _SUM), (out,), None, key)[0]
 
@@ -179,11 +181,13 @@ class AllReduce:
             and isinstance(weight, Tensor)
             and fp8_scale is None
         ):
-            key, inputs = (x.shape, x.dtype, weight.dtype), (x, weight, residual, eps, weight_bias)
-            if _are_plain(eps, weight_bias, prefetch) and (
-                results := self._runner.try_plainly(key, inputs, (out, residual_out), prefetch)
-            ):
-                return results[0], results[1]
+            key = x.shape, x.dtype, weight.dtype
+            if (call := self._runner.calls.get(key)) and _are_plain(eps, weight_bias, prefetch):
+                normed = empty_like(x) if out is None else out
+                added = empty_like(x) if residual_out is None else residual_out
+                arguments = x, weight, residual, eps, weight_bias, normed, added, prefetch
+                if self._runner.attempt(call, arguments, (normed, added)):
+                    return normed, added
         norm = RmsNorm(weight, residual, eps, weight_bias)
         run = self._trace if is_dynamo_compiling() else self._runner.run
         if fp8_scale is None:
@@ -356,7 +360,7 @@ class AllReduce:
         try:
             shapes = dict(enumerate(self._council.gather(own, "the call")))
         except Abandoned as error:
-            raise PeerError(str(error), error.ranks) from error
+            raise PeerError(error.args[0], error.ranks) from error
         [(usual, _)] = Counter(shapes.values()).most_common(1)
         if odd := [rank for rank, shape in shapes.items() if shape != usual]:
             message = f"{name_ranks(odd)} made a different call ({describe_by_rank(shapes)})"

@@ -4,18 +4,21 @@ import os
 import threading
 import weakref
 from collections.abc import Callable, Hashable, Sequence
+from functools import partial
 from typing import Any
 
-from torch import Tensor, empty_like
-from torch.autograd.graph import increment_version
+from torch import Tensor
+from torch._C import _increment_version  # its public wrapper takes twice as long
+from torch.nn import Parameter
 
 from fiar.calls.call import Call
-from fiar.calls.wrappers import PLAIN_TYPES, is_wrapper, unwrap
+from fiar.calls.wrappers import is_wrapper, unwrap
 from fiar.capacity.route import ROUTE_KINDS
 from fiar.epilogues.pattern import Pattern
 from fiar.errors import FiarError, PeerError, UsageError
 
 _MAX_CACHED_CALLS = 4096
+_REMEDY = "Create a new AllReduce on every rank"
 _RUNNERS: "weakref.WeakSet[Runner]" = weakref.WeakSet()
 
 
@@ -49,26 +52,23 @@ class Runner:
             raise UsageError(f"prefetch must be a torch.Tensor, not {type(prefetch).__name__}")
         prefetch = prefetch if prefetch is None else unwrap("prefetch", prefetch)
         outputs = call.signature.complete(given)
-        self._attempt(call, (*call.signature.inputs_of(pattern), *outputs, prefetch), pattern)
-        increment_version([each for each in given if each is not None])
+        inputs = call.signature.inputs_of(pattern)
+        written = [each for each in given if each is not None]
+        self.attempt(call, (*inputs, *outputs, prefetch), written, pattern)
         return outputs
 
-    def try_plainly(
-        self, key: Hashable, inputs: tuple[Any, ...], given: Sequence[Any], prefetch: Any = None
-    ) -> Sequence[Any] | None:
-        """As `run`, for outputs like x, if a known kernel takes these unchecked. Else None.
+    def attempt(
+        self,
+        call: Call,
+        arguments: tuple[Any, ...],
+        written: Sequence[Tensor],
+        pattern: Pattern | None = None,
+    ) -> bool:
+        """`arguments` are a kernel's, and `written` those whose version must change.
 
-        It spares the commonest calls the making of a Pattern, which would double their host time.
+        Without `pattern`, whose making would double a common call's host time, it is False unless
+        the kernel takes them unchecked.
         """
-        if (call := self.calls.get(key)) is None:
-            return None
-        outputs = [empty_like(inputs[0]) if each is None else each for each in given]
-        if not self._attempt(call, (*inputs, *outputs, prefetch), None):
-            return None
-        increment_version(outputs)
-        return outputs
-
-    def _attempt(self, call: Call, arguments: tuple[Any, ...], pattern: Pattern | None) -> bool:
         with self._lock:
             if self._is_in_call:
                 raise UsageError("this AllReduce is in the middle of a call on this thread")
@@ -82,11 +82,11 @@ class Runner:
                     if pattern is None:
                         return False
                     outputs = arguments[-1 - len(call.signature.outputs) : -1]
-                    call.run(pattern, outputs, arguments[-1], lambda: self._begin_sending(call))
-            except UsageError:
-                raise
+                    call.run(pattern, outputs, arguments[-1], partial(self._begin_sending, call))
             except BaseException as error:
-                if self._may_have_sent:
+                # A refusal leaves a call whole or unsent, unless it comes between two launches.
+                is_refusal = isinstance(error, UsageError) and len(call.route.launches) < 2
+                if self._may_have_sent and not is_refusal:
                     self.fail(error)
                 raise
             finally:
@@ -94,7 +94,8 @@ class Runner:
                 if self.closed:
                     self.close()
             self.counts[call.kind] += 1
-            return True
+        _increment_version(written)
+        return True
 
     def is_in_call_on_this_thread(self) -> bool:
         with self._lock:
@@ -106,6 +107,7 @@ class Runner:
             if isinstance(error, PeerError)
             else PeerError(f"{error!r:.200} cut it short, so this rank may be out of step")
         )
+        self._failure.remedy = self._failure.remedy or _REMEDY
         self.calls.clear()
 
     def close(self) -> None:
@@ -129,7 +131,7 @@ class Runner:
             raise PeerError(
                 f"an earlier call failed: {self._failure.args[0]}",
                 self._failure.ranks,
-                remedy=self._failure.remedy or "Create a new AllReduce on every rank",
+                remedy=self._failure.remedy,
             )
 
     def look_up(self, pattern: Pattern, key: Hashable = None) -> Call:
@@ -157,11 +159,11 @@ def _try_shortcut(call: Call, arguments: tuple[Any, ...]) -> bool:
     if call.shortcut is None or arguments[0].requires_grad:
         return False
     for each in arguments:  # DLPack tells neither of a negation nor of a wrapper
-        if each is None or (kind := type(each)) is float:
-            continue
-        if kind in PLAIN_TYPES:
+        if (kind := type(each)) is Tensor or kind is Parameter:
             if each.is_neg():
                 return False
+        elif each is None or kind is float:
+            continue
         elif isinstance(each, Tensor) and (is_wrapper(each) or each.is_neg()):
             return False
     try:

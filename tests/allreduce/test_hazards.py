@@ -74,7 +74,8 @@ def test_a_fallbacks_result_is_left_alone_and_must_have_the_shape():
     run_threads(1, rank)
 
 
-def test_an_interrupt_between_chunks_fails_the_object(monkeypatch):
+@pytest.mark.parametrize("interrupt", [KeyboardInterrupt, fiar.UsageError])  # as from a handler
+def test_an_interrupt_between_chunks_fails_the_object(monkeypatch, interrupt):
     def rank(group):
         ar, launches = open_host(group), []
         bind = ar.implementation.bind
@@ -83,17 +84,17 @@ def test_an_interrupt_between_chunks_fails_the_object(monkeypatch):
             def launch(*operands):
                 launches.append(kernel)
                 if len(launches) == 2:
-                    raise KeyboardInterrupt
+                    raise interrupt
                 return kernel.launch(*operands)
 
             kernel = bind(*arguments)
             return kernel._replace(launch=launch)
 
         monkeypatch.setattr(ar.implementation, "bind", bind_interrupted)
-        with pytest.raises(KeyboardInterrupt):
+        with pytest.raises(interrupt):
             ar.all_reduce(torch.ones(3 * ar.usable_tokens(64, "float32"), 64))
         with pytest.raises(
-            fiar.PeerError, match=r"KeyboardInterrupt.* out of step.* new AllReduce"
+            fiar.PeerError, match=rf"{interrupt.__name__}.* out of step.* new AllReduce"
         ):
             ar.all_reduce(torch.ones(1, 64))
 

@@ -15,6 +15,7 @@ from tests.cluster import jobs
 from tests.support.ranks import NO_RESULT, run_ranks
 
 DEMANDS = [fiar.Demand(1024, 512, "float32")]
+REMEDY = "Create a new AllReduce on every rank"
 ONESHOT, TWOSHOT = 2, 512
 
 
@@ -86,7 +87,7 @@ def test_a_frozen_rank_is_named_within_2_s_of_the_timeout(victims, tokens, tmp_p
         3, victims, signal.SIGSTOP, tokens, tmp_path, timeout_s=3
     ):
         assert ranks == victims
-        assert message == f"rank {victims[0]} did not join the call within 3 s"
+        assert message == f"rank {victims[0]} did not join the call within 3 s. {REMEDY}"
         assert 2.5 < waited_s < 3 + 2
 
 
@@ -197,7 +198,7 @@ def test_a_rank_with_another_shape_is_named_with_both_shapes(options):
         (
             [0],
             f"rank 0 made a different call (rank 0: {tokens}x{hidden} "
-            f"{str(dtype).removeprefix('torch.')}; ranks 1, 2: 2x1024 float32)",
+            f"{str(dtype).removeprefix('torch.')}; ranks 1, 2: 2x1024 float32). {REMEDY}",
         )
         for tokens, hidden, dtype in ODD_CALLS
     ]

@@ -10,14 +10,16 @@ import click
 
 from fiar.bench.results import DEFAULT_TOKENS, Sweep
 from fiar.capacity import BACKEND_NAMES
+from fiar.capacity.units import MIB
 from fiar.cli.bench_table import title
 from fiar.cli.options import Parsed, hidden_option, rank_options
 from fiar.cli.output import ONE_RANK_NOTE, print_table, printable
 from fiar.cli.plan_plot import check_plot_path
 from fiar.errors import UsageError
-from fiar.files import require_writable
+from fiar.files import read_file, require_writable
 
 _SOLO_TOKENS = (*DEFAULT_TOKENS, 1024, 2048)
+_MAX_REPORT_BYTES = 16 * MIB
 
 
 @click.command(
@@ -111,10 +113,7 @@ def _refuse_bad_plot(plot: Path, path: Path) -> None:
 
 
 def _redraw(path: Path, plot: Path) -> None:
-    try:
-        contents = path.read_bytes()
-    except OSError as error:
-        raise UsageError(f"cannot read {path}: {error.strerror}") from error
+    contents = read_file(path, str(path), _MAX_REPORT_BYTES)
     try:
         report = json.loads(contents)
         if step := report["unfinished"]:

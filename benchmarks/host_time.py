@@ -7,7 +7,6 @@ makes real launches, on a workspace that is refilled before each so that no kern
 """
 
 import statistics
-import threading
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -31,17 +30,17 @@ RANKS, TOKENS, HIDDEN, CALLS = 8, 4, 7168, 3000
 
 def set_up(backend: str, stack: ExitStack) -> tuple[fiar.AllReduce, torch.Tensor]:
     """Rank 0's AllReduce and its workspace. Every address of a peer is that workspace too."""
-    local, wire = threading.local(), Wire(RANKS, None)
+    memories, wire = {}, Wire(RANKS, None)
 
     def allocate(**request: Any) -> SimpleNamespace:
         handle = wire.allocate(**request)
-        local.memory = wire.memory[request["group_rank"]]
-        handle.table = torch.tensor([local.memory.data_ptr()] * RANKS, device="cuda")
+        own = memories[request["group_rank"]] = wire.memory[request["group_rank"]]
+        handle.table = torch.tensor([own.data_ptr()] * RANKS, device="cuda")
         handle.get_buffer_ptrs_dev = handle.table.data_ptr
         return handle
 
-    def rendezvous(memory: torch.Tensor, _group: object) -> SimpleNamespace:
-        local.memory = memory[: memory.numel() // 8192 * 8192]  # the buffers, not the control block
+    def rendezvous(memory: torch.Tensor, group: Any) -> SimpleNamespace:
+        memories[group.rank()] = memory[: memory.numel() // 8192 * 8192]  # not the control block
         return SimpleNamespace(buffer_ptrs=[memory.data_ptr()] * RANKS, multicast_ptr=0)
 
     allocator = SimpleNamespace(
@@ -51,8 +50,8 @@ def set_up(backend: str, stack: ExitStack) -> tuple[fiar.AllReduce, torch.Tensor
         _SymmetricMemory=allocator, rendezvous=rendezvous, get_backend=lambda _: "CUDA"
     )
 
-    def rank(group: Any) -> tuple[fiar.AllReduce, torch.Tensor]:
-        return fiar.AllReduce(group, [fiar.Demand(HIDDEN, TOKENS)], backend=backend), local.memory
+    def rank(group: Any) -> fiar.AllReduce:
+        return fiar.AllReduce(group, [fiar.Demand(HIDDEN, TOKENS)], backend=backend)
 
     with (
         mock.patch.object(trtllm_mnnvl_ar, "McastGPUBuffer", allocate),
@@ -61,9 +60,9 @@ def set_up(backend: str, stack: ExitStack) -> tuple[fiar.AllReduce, torch.Tensor
         mock.patch.object(steps, "self_test"),
     ):
         ranks = run_threads(RANKS, rank)
-    for each, _ in ranks:
+    for each in ranks:
         stack.enter_context(each)
-    return ranks[0]
+    return ranks[0], memories[0]
 
 
 def main() -> None:

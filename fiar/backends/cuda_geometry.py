@@ -26,6 +26,7 @@ class Room:
     """What of a GPU one grid may take."""
 
     device_index: int
+    sms: int
     max_cluster_blocks: int
     gpu_share: int  # ranks that run on it
     max_blocks: int | None
@@ -51,7 +52,11 @@ class Room:
             count = count if self.max_blocks is None else min(count, self.max_blocks // blocks)
             return Geometry(kernel, blocks, max(count // self.gpu_share, 1), threads, is_cluster)
 
-        for block_warps in _BEST_WARPS[strategy], WARP:
+        best_warps = _BEST_WARPS[strategy]
+        # Clusters are placed unevenly, so at nearly two blocks an SM some would get three.
+        if strategy == "twoshot" and 1.5 < rows * -(-warps // best_warps) / self.sms <= 2:
+            best_warps *= 2
+        for block_warps in best_warps, WARP:
             geometry = resident(block_warps, many_rows=False)
             if rows <= geometry.rows:
                 return geometry._replace(rows=rows)

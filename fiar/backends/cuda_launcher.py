@@ -70,6 +70,7 @@ class CudaLauncher:
         self._pdl, self._release_early = pdl and gpu.major >= 9, release_early
         self._room = Room(
             device.index,
+            gpu.multi_processor_count,
             MAX_CLUSTER_BLOCKS if gpu.major >= 9 else 1,
             gpu_share,
             gpu.multi_processor_count >> earlier_claims if earlier_claims else None,

@@ -77,5 +77,5 @@ def test_two_shot_ends_with_little_of_its_grid_resident(start_hog, tokens):
 def test_a_second_workspace_leaves_sms_untouched(strategy):
     kernels = load_kernels(variant_of(norm_case(1).pattern, 8, torch.cuda.get_device_capability()))
     for rows in 1, 30, 100, 5000:
-        geometry = Room(0, 8, 1, max_blocks=66).geometry(kernels, strategy, rows, 896, True)
+        geometry = Room(0, 132, 8, 1, max_blocks=66).geometry(kernels, strategy, rows, 896, True)
         assert geometry.rows * geometry.row_blocks <= 66

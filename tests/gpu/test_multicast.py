@@ -37,7 +37,8 @@ def build_with_late_echo(folder, monkeypatch, waits_for_echo):
         sources / "gpu/protocol.cuh", r'asm volatile\("multimem.*?"memory"\);', STORES_TO_EVERY_RANK
     )
     if not waits_for_echo:
-        edit(sources / "gpu/strategies.cuh", "unawaited = -1", "unawaited = space.rank")
+        unless_echo = r"if (first + i != space.rank) \g<0>"
+        edit(sources / "gpu/strategies.cuh", r"largest = max\(", unless_echo)
     with (sources / "gpu/kernel.cuh").open("a") as kernel:
         kernel.write(Path(__file__).with_name("late_echo.cuh").read_text())
 

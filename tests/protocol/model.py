@@ -154,7 +154,7 @@ class Protocol:
                 targets = list(range(self.ranks))
             else:
                 owner = index % self.ranks
-                slot, targets = index + rank - owner, [owner] * (owner != rank)
+                slot, targets = index + rank - owner, [owner]
             assert 0 <= slot < self._buffer_vectors() // (1 + (call.strategy == "twoshot"))
             value = (own.call, rank, index)
             stores |= {Store(to, start + slot, word, value) for to in targets for word in WORDS}
@@ -225,8 +225,8 @@ class Protocol:
         call, epochs = state.calls[own.call], list(own.epochs)
         if thread is None or thread.step == len(self._waits(call, rank, block)):
             thread = None
-            stride = MAX_BLOCKS if self.flaw == "advances only its own epoch" else call.blocks
-            for word in range(block, MAX_BLOCKS, stride):
+            advances_absent = block == 0 and self.flaw != "advances only its own epoch"
+            for word in block, *range(call.blocks, MAX_BLOCKS * advances_absent):
                 epochs[word] = 1 - own.epochs[block]
         threads = (*own.threads[:block], thread, *own.threads[block + 1 :])
         if any(threads):
@@ -239,11 +239,11 @@ class Protocol:
 
     @cache  # noqa: B019
     def _waits(self, call, rank, block):
-        peers = tuple(each for each in range(self.ranks) if each != rank)
+        ranks = tuple(range(self.ranks))
         indices = range(block, call.vectors, call.blocks)
         if call.strategy == "oneshot":
             echo = self.flaw != "does not wait for its echo"
-            senders = tuple(range(self.ranks)) if echo else peers
+            senders = tuple(each for each in ranks if echo or each != rank)
             unseen = [rank] * (not echo)
             return [
                 Wait(
@@ -256,7 +256,7 @@ class Protocol:
                 for index in indices
             ]
         owned = [index for index in indices if index % self.ranks == rank]
-        relays = [Wait(i, tuple(i - rank + p for p in peers), peers, None, True) for i in owned]
+        relays = [Wait(i, tuple(i - rank + r for r in ranks), ranks, None, True) for i in owned]
         sums = [Wait(i, (self._sums_start() + i,), (SUM,), i % self.ranks) for i in indices]
         if self.flaw == "a rank that owns nothing does not wait" and rank >= call.vectors:
             sums = []

@@ -33,25 +33,28 @@ __global__ void __launch_bounds__((max_threads<Strategy, Prologue, Epilogue, Qua
     return Position{token, column, index, index < end};
   };
   const Position first = position(blockIdx.y);
+  // Idle threads load too. A branch around the first loads would make some wait for the others.
+  const Position nearest{first.token, min(column, call.row_vectors - 1),
+                         min(first.index, call.vectors - 1), true};
   Control& control = *space.control;
   Progress progress{};
   const Strategy strategy{{space, call, progress}};
 
   // Between two calls a layer's weights pass through L2, and push out all that this one needs.
-  if (!kManyRows && first.is_active && call.starts_early) {
+  if (!kManyRows && call.starts_early) {
     if (threadIdx.x == 0) warm(&control.epochs[block]), warm(&control.failed);
-    prologue.warm_inputs(call, first);
-    epilogue.warm_inputs(call, first);
-    quantiser.warm_inputs(call, first);
-    if constexpr (!Strategy::kRelays) strategy.warm_slots(first.index);
+    prologue.warm_inputs(call, nearest);
+    epilogue.warm_inputs(call, nearest);
+    quantiser.warm_inputs(call, nearest);
+    if constexpr (!Strategy::kRelays) strategy.warm_slots(nearest.index);
   }
-  if constexpr (kIsCluster) row.begin_set_up();
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");  // the epoch is the previous launch's output
   // No sooner: kernels that start early take it that all before their predecessor has ended.
   if (call.release_early) asm volatile("griddepcontrol.launch_dependents;");
 #endif
-  progress = {load_word(&control.epochs[block]), load_word(&control.failed) != 0, -1};
+  const uint32_t epoch = load_settled_word(&control.epochs[block]);
+  const uint32_t failed = load_settled_word(&control.failed);
 
   constexpr int kInFlight = kManyRows ? Prologue::kRowsInFlight : 1;
   uint4 parts[kInFlight];
@@ -66,29 +69,32 @@ __global__ void __launch_bounds__((max_threads<Strategy, Prologue, Epilogue, Qua
   decltype(quantiser.load_column(0)) for_quantiser{};
   typename Epilogue::Loaded loaded{};
   const auto load_first_operands = [&] {
-    if (!first.is_active) return;
-    loaded = epilogue.load(call, first);
-    for_epilogue = epilogue.load_column(column);
-    for_quantiser = quantiser.load_column(column);
+    loaded = epilogue.load(call, nearest);
+    for_epilogue = epilogue.load_column(nearest.column);
+    for_quantiser = quantiser.load_column(nearest.column);
   };
-  load_parts(first.token);
+  if constexpr (kManyRows) {
+    load_parts(first.token);
+  } else {
+    parts[0] = prologue.load(call, nearest);
+  }
   // As early as registers allow, and always before the wait for the sum.
   constexpr bool kLoadsEarly = !kManyRows && !Strategy::kRelays;
   if constexpr (kLoadsEarly) load_first_operands();
+  if constexpr (kIsCluster) row.begin_set_up();  // while those loads are in flight
+  progress = {epoch, failed != 0, -1};
 
 #pragma unroll 1
   for (uint32_t token = first.token; position(token).is_active && !progress.failed;) {
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i, token += gridDim.y) {
       const Position at = position(token);
-      if (at.is_active) strategy.template send<kManyRows>(at.index, without_sentinel(parts[i]));
+      if (at.is_active) strategy.send(at.index, without_sentinel(parts[i]));
     }
     if constexpr (!kManyRows) break;
     load_parts(token);
   }
-  if (block == 0 && threadIdx.x == 0 && !progress.failed) {
-    store_word(&control.entered, progress.epoch + 1);
-  }
+  if (first.index == 0 && !progress.failed) store_word(&control.entered, epoch + 1);
   if constexpr (kSimulatedWireNs > 0) progress.sent_ns = now_ns();
   __syncwarp();
   if constexpr (kIsCluster) row.finish_set_up();
@@ -96,13 +102,13 @@ __global__ void __launch_bounds__((max_threads<Strategy, Prologue, Epilogue, Qua
   if constexpr (Strategy::kRelays && kManyRows) {
     strategy.relay_rows();
   } else if constexpr (Strategy::kRelays) {
-    if (first.is_active) strategy.relay_held(first.index, without_sentinel(parts[0]));
+    if (first.is_active && strategy.owns(first.index)) strategy.relay(first.index);
   }
 
   if constexpr (!kLoadsEarly) load_first_operands();
-  uint4 ahead = first.is_active ? strategy.peek(first.index) : uint4{};
+  uint4 ahead = strategy.peek(nearest.index);
 #pragma unroll 1
-  for (uint32_t token = first.token; token * call.row_vectors < call.vectors; token += gridDim.y) {
+  for (uint32_t token = first.token;; token += gridDim.y) {
     const Position at = position(token), next = position(token + gridDim.y);
     const uint4 sum = at.is_active ? strategy.receive(at.index, ahead) : uint4{};
     const auto own = loaded;
@@ -113,16 +119,18 @@ __global__ void __launch_bounds__((max_threads<Strategy, Prologue, Epilogue, Qua
     const uint4 result = epilogue.finish(call, at, sum, own, for_epilogue, row, [&] {
       if (at.is_active) strategy.clear(at.index);
     });
-    quantiser.store(call, at, result, for_quantiser, row);
-    if constexpr (!kManyRows) break;
+    quantiser.store(call, at, at.is_active ? result : uint4{}, for_quantiser, row);
+    if (!kManyRows || next.token * call.row_vectors >= call.vectors) break;
   }
 
   // Every thread must have read the block's epoch by now. A row's reduction has seen to that.
   if constexpr (!kIsCluster) __syncthreads();
-  // A block advances its own word and its share of those that belong to no running block.
+  if (threadIdx.x == 0) control.epochs[block] = epoch + 1;
+  if (block == 0) {  // for a later launch of more blocks
 #pragma unroll 1
-  for (uint32_t word = block + threadIdx.x * blocks; word < kMaxBlocks; word += blockDim.x * blocks) {
-    control.epochs[word] = progress.epoch + 1;
+    for (uint32_t absent = blocks + threadIdx.x; absent < kMaxBlocks; absent += blockDim.x) {
+      control.epochs[absent] = epoch + 1;
+    }
   }
   if (progress.failed) report_failure(space, progress);
 }

@@ -58,6 +58,13 @@ __device__ __forceinline__ uint32_t load_word(const uint32_t* address) {
   return *static_cast<const volatile uint32_t*>(address);
 }
 
+// What earlier launches left. Through L1, or all warps would queue for one sector of L2.
+__device__ __forceinline__ uint32_t load_settled_word(const uint32_t* address) {
+  uint32_t word;
+  asm volatile("ld.relaxed.cta.global.b32 %0, [%1];" : "=r"(word) : "l"(address) : "memory");
+  return word;
+}
+
 __device__ __forceinline__ void store_word(uint32_t* address, uint32_t value) {
   *static_cast<volatile uint32_t*>(address) = value;
 }
@@ -102,9 +109,9 @@ __device__ __forceinline__ uint4 without_sentinel(uint4 v) {
   return {min(v.x, kLast), min(v.y, kLast), min(v.z, kLast), min(v.w, kLast)};
 }
 
-__device__ __forceinline__ bool arrived(uint4 v) {
-  return max(max(v.x, v.y), max(v.z, v.w)) != kSentinel;
-}
+__device__ __forceinline__ uint32_t largest_word(uint4 v) { return max(max(v.x, v.y), max(v.z, v.w)); }
+
+__device__ __forceinline__ bool arrived(uint4 v) { return largest_word(v) != kSentinel; }
 
 // Each failed poll asks for one more piece a warp, so the prefetch ends when the wait does.
 __device__ __forceinline__ void prefetch_piece(const Call& call, uint32_t spins) {

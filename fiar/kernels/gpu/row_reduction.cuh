@@ -7,12 +7,12 @@ namespace fiar {
 
 struct Add {
   static __device__ __forceinline__ float pair(float a, float b) { return a + b; }
+  // A butterfly, two levels at a time, since shuffles that are in flight together cost one wait.
   static __device__ __forceinline__ float warp(float value) {
-#pragma unroll
-    for (int distance = kWarp / 2; distance; distance /= 2) {
-      value += __shfl_xor_sync(0xFFFFFFFFu, value, distance);
-    }
-    return value;
+    const auto at = [&](int distance) { return __shfl_xor_sync(0xFFFFFFFFu, value, distance); };
+    value = (value + at(16)) + (at(8) + at(24));
+    value = (value + at(4)) + (at(2) + at(6));
+    return value + at(1);
   }
 };
 
@@ -47,10 +47,10 @@ class RowReduction {
   __device__ __forceinline__ void begin_set_up() {
 #if __CUDA_ARCH__ >= 900
     if (gridDim.x == 1) return;
-    if (threadIdx.x < 2) {
-      asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;"
+    if (threadIdx.x == 0) {
+      asm volatile("mbarrier.init.shared::cta.b64 [%0], 1; mbarrier.init.shared::cta.b64 [%0 + 8], 1;"
                    :
-                   : "r"(address(&shared_.barriers[threadIdx.x]))
+                   : "r"(address(shared_.barriers))
                    : "memory");
       asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
     }

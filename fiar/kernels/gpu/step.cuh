@@ -5,8 +5,8 @@
 //              uint4 finish(call, at, sum, loaded, column, row, meanwhile)
 //   quantiser  void store(call, at, normed, column, row)     `normed` is what finish() returned
 //
-// Every thread calls finish() and store(). One that is not `at.is_active` holds zeros and must
-// write nothing. finish() calls `meanwhile` once, where it would otherwise wait.
+// Every thread calls finish() and store(). One that is not `at.is_active` must write nothing and add
+// nothing to a row. Its `normed` is zeros. finish() calls `meanwhile` once, where it would wait.
 #pragma once
 
 #include "protocol.cuh"

@@ -17,11 +17,10 @@ struct Exchange {
   __device__ uint32_t start() const { return progress.epoch % 2 * space.buffer_vectors; }
 
   // Sums one vector a rank, in rank order, in fp32. `slots + rank * stride` is where each arrives,
-  // but for that of `held_rank`, which is `held`. NaN if the call has failed.
+  // this rank's own too, which is how an echo is waited for. NaN if the call has failed.
   // One thread of a call is its scribe, and counts how long each rank keeps it waiting.
   template <typename T>
-  __device__ __forceinline__ uint4 sum_ranks(const uint4* slots, uint32_t stride, bool is_scribe,
-                                             int held_rank = -1, uint4 held = {}) const {
+  __device__ __forceinline__ uint4 sum_ranks(const uint4* slots, uint32_t stride, bool is_scribe) const {
     constexpr int kBatch = kWorld < 8 ? kWorld : 8;  // polled together
     Floats<T> total;
 #pragma unroll
@@ -29,18 +28,16 @@ struct Exchange {
 #pragma unroll 1
     for (int first = 0; first < kWorld; first += kBatch) {
       const auto exists = [&](int i) { return kWorld % kBatch == 0 || first + i < kWorld; };
-      uint4 values[kBatch];
-#pragma unroll
-      for (uint4& value : values) value = held;
+      uint4 values[kBatch] = {};
       const auto all_arrived = [&] {
-        bool all = true;
+        uint32_t largest = 0;
 #pragma unroll
         for (int i = 0; i < kBatch; ++i) {
-          if (exists(i) && first + i != held_rank) values[i] = poll(slots + (first + i) * stride);
+          if (exists(i)) values[i] = poll(slots + (first + i) * stride);
         }
 #pragma unroll
-        for (int i = 0; i < kBatch; ++i) all &= arrived(values[i]);
-        return all && has_crossed(progress, 1);
+        for (int i = 0; i < kBatch; ++i) largest = max(largest, largest_word(values[i]));
+        return largest != kSentinel && has_crossed(progress, 1);
       };
       const auto missing = [&] {
         uint32_t ranks = 0;
@@ -78,14 +75,15 @@ struct OneShot : Exchange {
   // In both buffers, since the epoch is not known yet. The lanes of a line take a rank each.
   // Two-shot's slots are too many for this to pay.
   __device__ void warm_slots(uint32_t index) const {
-#pragma unroll 1
-    for (int rank = index % kLineVectors; rank < kWorld; rank += kLineVectors) {
+#pragma unroll
+    for (int first = 0; first < kWorld; first += kLineVectors) {
+      const int rank = first + index % kLineVectors;
+      if (rank >= kWorld) break;
       warm(space.local + (index + rank * call.vectors));
       warm(space.local + (index + rank * call.vectors + space.buffer_vectors));
     }
   }
 
-  template <bool kManyRows>
   __device__ void send(uint32_t index, uint4 v) const {
     push_to_all(space, start() + index + space.rank * call.vectors, v);
   }
@@ -93,8 +91,7 @@ struct OneShot : Exchange {
   __device__ uint4 peek(uint32_t) const { return {}; }
 
   __device__ uint4 receive(uint32_t index, uint4) const {
-    const int unawaited = -1;  // its own slot too, which is how the echo is waited for
-    return sum_ranks<T>(space.local + (start() + index), call.vectors, index == 0, unawaited);
+    return sum_ranks<T>(space.local + (start() + index), call.vectors, index == 0);
   }
 
   __device__ void clear(uint32_t index) const {
@@ -116,27 +113,20 @@ struct TwoShot : Exchange {
   }
   static __device__ int owner(uint32_t index) { return index / kWarp % kWorld; }
 
-  // With one row a cluster, an owner keeps its part in its registers.
-  template <bool kManyRows>
   __device__ void send(uint32_t index, uint4 v) const {
     const int to = owner(index);
-    if (!kManyRows && to == space.rank) return;
     push(space.peers[to] + (start() + index + (space.rank - to) * kWarp), v);
   }
 
-  __device__ void relay(uint32_t index, int held_rank, uint4 held) const {
+  __device__ void relay(uint32_t index) const {
     uint4* slots = space.local + (start() + index - space.rank * kWarp);
-    const uint4 sum = sum_ranks<T>(slots, kWarp, index == space.rank * kWarp, held_rank, held);
+    const uint4 sum = sum_ranks<T>(slots, kWarp, index == space.rank * kWarp);
     if (!progress.failed) push_to_all(space, sum_slot(index), without_sentinel(sum));
 #pragma unroll 8
-    for (int rank = 0; rank < kWorld; ++rank) {
-      if (rank != held_rank) slots[rank * kWarp] = sentinels();
-    }
+    for (int rank = 0; rank < kWorld; ++rank) slots[rank * kWarp] = sentinels();
   }
 
-  __device__ void relay_held(uint32_t index, uint4 v) const {
-    if (owner(index) == space.rank) relay(index, space.rank, v);
-  }
+  __device__ bool owns(uint32_t index) const { return owner(index) == space.rank; }
 
   // Deals the owned granules of all this block's rows over its warps. Left to those that sent them,
   // they would often fall to the same few.
@@ -152,18 +142,17 @@ struct TwoShot : Exchange {
       if (first >= call.vectors) break;
       const uint32_t skipped = (space.rank + kWorld - owner(first)) % kWorld + item % most_owned * kWorld;
       const uint32_t index = (first / kWarp + skipped) * kWarp + threadIdx.x % kWarp;
-      if (index - first < width && index < call.vectors) relay(index, -1, {});
+      if (index - first < width && index < call.vectors) relay(index);
     }
   }
 
   __device__ uint4 peek(uint32_t index) const { return poll(space.local + sum_slot(index)); }
 
   __device__ uint4 receive(uint32_t index, uint4 sum) const {
-    if (!arrived(sum) || kSimulatedWireNs) {
-      wait_for(
-          space, call, progress, [&] { return arrived(sum = peek(index)) && has_crossed(progress, 2); },
-          [&] { return owner(index); }, [] {});
-    }
+    if (arrived(sum) && !progress.failed && kSimulatedWireNs == 0) return sum;
+    wait_for(
+        space, call, progress, [&] { return arrived(sum = peek(index)) && has_crossed(progress, 2); },
+        [&] { return owner(index); }, [] {});
     return progress.failed ? sentinels() : sum;
   }
 

@@ -5,6 +5,7 @@
 #include <cuda_fp16.h>
 
 #include <cstdint>
+#include <cstring>
 #include <type_traits>
 
 namespace fiar {
@@ -42,8 +43,7 @@ __device__ __forceinline__ uint4 narrow(const Floats<T>& values) {
     if constexpr (std::is_same_v<T, float>) {
       words[i] = __float_as_uint(values.at[i]);
     } else if constexpr (std::is_same_v<T, __nv_bfloat16>) {
-      const __nv_bfloat162_raw pair = __floats2bfloat162_rn(values.at[2 * i], values.at[2 * i + 1]);
-      words[i] = pair.x | uint32_t{pair.y} << 16;
+      asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(words[i]) : "f"(values.at[2 * i + 1]), "f"(values.at[2 * i]));
     } else {
       const __half2_raw pair = __floats2half2_rn(values.at[2 * i], values.at[2 * i + 1]);
       words[i] = pair.x | uint32_t{pair.y} << 16;
@@ -57,6 +57,22 @@ __device__ __forceinline__ void add_to(Floats<T>& total, uint4 v) {
   const Floats<T> values = widen<T>(v);
 #pragma unroll
   for (int i = 0; i < Floats<T>::kCount; ++i) total.at[i] += values.at[i];
+}
+
+// For two 16-bit terms, rounding once gives the bits of a sum in fp32 that is then narrowed.
+template <typename T>
+__device__ __forceinline__ uint4 plus(uint4 a, uint4 b) {
+  const auto add = [](uint32_t left, uint32_t right) {
+    using Word = std::conditional_t<sizeof(T) == 4, float,
+                                    std::conditional_t<std::is_same_v<T, __half>, __half2, __nv_bfloat162>>;
+    Word terms[2];
+    memcpy(&terms[0], &left, sizeof(Word));
+    memcpy(&terms[1], &right, sizeof(Word));
+    const Word sum = terms[0] + terms[1];
+    memcpy(&left, &sum, sizeof(Word));
+    return left;
+  };
+  return {add(a.x, b.x), add(a.y, b.y), add(a.z, b.z), add(a.w, b.w)};
 }
 
 // These two round every product, where the compiler would fuse it with an addition.

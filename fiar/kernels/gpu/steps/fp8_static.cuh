@@ -10,7 +10,9 @@ struct FP8Static : Step {
   const float* scale;
   void* values;
 
-  __device__ void warm_inputs(const Call&, Position) const { warm(scale); }
+  __device__ void warm_inputs(const Call&, Position) const {
+    if (threadIdx.x == 0) warm(scale);
+  }
   __device__ float load_column(uint32_t) const { return *scale; }
 
   __device__ void store(const Call&, Position at, uint4 normed, float loaded, RowReduction&) const {

@@ -36,7 +36,9 @@ struct NVFP4 : Step {
 
   static constexpr uint32_t kLanes = 16 / Floats<T>::kCount;
 
-  __device__ void warm_inputs(const Call&, Position) const { warm(global_scale); }
+  __device__ void warm_inputs(const Call&, Position) const {
+    if (threadIdx.x == 0) warm(global_scale);
+  }
   __device__ float load_column(uint32_t) const { return *global_scale; }
 
   __device__ void store(const Call& call, Position at, uint4 normed, float global, RowReduction&) const {

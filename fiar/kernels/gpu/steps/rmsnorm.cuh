@@ -51,14 +51,12 @@ struct RmsNorm : Step {
   __device__ __forceinline__ uint4 finish(const Call& call, Position at, uint4 sum, Loaded addend,
                                           const Weight& loaded, RowReduction& row,
                                           Meanwhile meanwhile) const {
+    sum = plus<T>(sum, addend);
     Floats<T> values = widen<T>(sum);
-    add_to(values, addend);
-    sum = narrow(values);
-    values = widen<T>(sum);
     float squares = 0;
 #pragma unroll
     for (float value : values.at) squares = fmaf(value, value, squares);
-    row.post<Add>(squares);
+    row.post<Add>(at.is_active ? squares : 0.0f);
 
     if (at.is_active) residual_out[at.index] = sum;
     meanwhile();
@@ -67,7 +65,7 @@ struct RmsNorm : Step {
     const float factor = rsqrtf(fmaf(row.collect<Add>(), call.inverse_hidden, eps.value));
 #pragma unroll
     for (int i = 0; i < Floats<T>::kCount; ++i) values.at[i] = values.at[i] * factor * gains.at[i];
-    const uint4 normed = at.is_active ? narrow(values) : uint4{};
+    const uint4 normed = narrow(values);
     if (at.is_active && out) out[at.index] = normed;
     return normed;
   }

@@ -3,6 +3,8 @@
 
 #include <cuda_fp8.h>
 
+#include <cfloat>
+
 #include "../step.cuh"
 
 namespace fiar {
@@ -50,10 +52,16 @@ __device__ __forceinline__ float reciprocal_of_exponent(uint32_t exponent) {
   return from_exponent(exponent == 255 ? 255 : 254 - exponent);
 }
 
+// One reciprocal, and a correction that makes each quotient that of a division. It can underflow
+// only where FP8 rounds to zero. Its signs keep -0.0, and its divisor is finite so that 1 / inf is 0.
 template <typename T>
 __device__ __forceinline__ Floats<T> divided(Floats<T> values, float scale) {
+  const float reciprocal = __frcp_rn(scale), divisor = fminf(scale, FLT_MAX);
 #pragma unroll
-  for (float& value : values.at) value = __fdiv_rn(value, scale);
+  for (float& value : values.at) {
+    const float quotient = __fmul_rn(value, reciprocal);
+    value = __fmaf_rn(-__fmaf_rn(quotient, divisor, -value), reciprocal, quotient);
+  }
   return values;
 }
 

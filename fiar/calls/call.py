@@ -45,7 +45,8 @@ class Call:
                 bound = [backend.bind(pattern, launch) for launch in route.launches]
                 self._kernels = [each for each in bound if each] if all(bound) else []
         self.is_fused = bool(self._kernels)
-        self.shortcut = self._kernels[0].shortcut if len(self._kernels) == 1 else None
+        self.is_one_kernel = len(self._kernels) == 1
+        self.shortcut = self._kernels[0].shortcut if self.is_one_kernel else None
 
     def run(
         self,
@@ -57,9 +58,9 @@ class Call:
         """Raises UsageError for bad tensors. `before_sending` comes once they have passed."""
         arguments = *self.signature.inputs_of(pattern), *outputs
         is_dense = self.signature.check(arguments)
-        if is_dense and len(self._kernels) == 1:
+        if is_dense and self.is_one_kernel:
             before_sending()
-            _require_taken(self._kernels[0].launch(*arguments, prefetch))
+            self.launch(*arguments, prefetch)
             return
         if self.kind == "collective":
             self._collective.require_capturable()
@@ -75,6 +76,10 @@ class Call:
             if self.shape.tokens:
                 self._carry_out(pattern, results)
                 _deliver(results, outputs)
+
+    def launch(self, *arguments: Any) -> None:
+        """The one kernel, on arguments that the signature has found dense."""
+        _require_taken(self._kernels[0].launch(*arguments))
 
     def _carry_out(self, pattern: Pattern, outputs: Sequence[Any]) -> None:
         prologue, epilogue, quantiser, _ = pattern

@@ -67,7 +67,7 @@ class Runner:
         """`arguments` are a kernel's, and `written` those whose version must change.
 
         Without `pattern`, whose making would double a common call's host time, it is False unless
-        the kernel takes them unchecked.
+        the kernel takes them as they are.
         """
         with self._lock:
             if self._is_in_call:
@@ -79,10 +79,15 @@ class Runner:
                 self._may_have_sent = True
                 if not _try_shortcut(call, arguments):
                     self._may_have_sent = False
-                    if pattern is None:
+                    if pattern is not None:
+                        outputs = arguments[-1 - len(call.signature.outputs) : -1]
+                        begin = partial(self._begin_sending, call)
+                        call.run(pattern, outputs, arguments[-1], begin)
+                    elif call.shortcut is None and call.signature.check(arguments[:-1]):
+                        self._may_have_sent = True
+                        call.launch(*arguments)
+                    else:
                         return False
-                    outputs = arguments[-1 - len(call.signature.outputs) : -1]
-                    call.run(pattern, outputs, arguments[-1], partial(self._begin_sending, call))
             except BaseException as error:
                 # A refusal leaves a call whole or unsent, unless it comes between two launches.
                 is_refusal = isinstance(error, UsageError) and len(call.route.launches) < 2
@@ -145,7 +150,7 @@ class Runner:
             if len(self.calls) >= _MAX_CACHED_CALLS:
                 self.calls.clear()
             self.calls[pattern.variant] = call
-        if key and call.shortcut:
+        if key and call.is_one_kernel and not self._before_call:
             self.calls[key] = call
         return call
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 # These pages' blocks need launchers, models or a GPU, and are run beside the tests that have them.
 RUN_ELSEWHERE = {
     "attention": "tests/attention/test_docs.py",

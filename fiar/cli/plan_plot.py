@@ -1,6 +1,5 @@
 """`fiar plan --plot`: bytes needed against tokens, with the buffer lines and the holes."""
 
-import os
 from typing import TYPE_CHECKING, Any
 
 from fiar.capacity import Capacity, Plan, format_bytes
@@ -11,16 +10,8 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
-FORMATS = ("png", "svg", "pdf")
 _POINTS = 1500
 _STOCK_COLOURS = ("tab:red", "tab:purple", "tab:brown")
-
-
-def check_plot_path(path: str) -> str:
-    """Before any work is done. It also keeps a slip of the hand from overwriting a config."""
-    if os.path.splitext(path)[1].lower().lstrip(".") not in FORMATS:
-        raise UsageError(f"the file must end in .{', .'.join(FORMATS)}, not {path!r:.200}")
-    return os.path.expanduser(path)
 
 
 def save_plot(path: str, report: dict[str, Any], plan: Plan) -> None:

@@ -122,7 +122,8 @@ def _finish(sends: list[Any]) -> None:
 
 def _hear_from_rank_0(comm: Any, timeout_s: float) -> Address:
     if not any(comm.iprobe(0, _TAG) for _ in poll(timeout_s)):
-        raise Abandoned(f"rank 0 did not reach fiar.init() within {timeout_s:g} s", [0])
+        problem = f"rank 0 did not reach fiar.init() within {timeout_s:g} s"
+        raise Abandoned(problem, [0], remedy="Read its log, or raise timeout_s if it is only slow")
     news = comm.recv(source=0, tag=_TAG)
     if isinstance(news, str):
         raise SetupError(news)

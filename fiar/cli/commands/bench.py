@@ -1,7 +1,6 @@
 """`fiar bench`: fiar and its peers, timed side by side, with every row checked."""
 
 from functools import partial
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +20,7 @@ from fiar.cli.options import (
     rank_options,
 )
 from fiar.cli.output import print_json, printable
+from fiar.cli.plot_file import PLOT_FILE, require_drawable
 from fiar.errors import UsageError
 from fiar.files import require_writable
 
@@ -72,7 +72,7 @@ _FILE = click.Path(dir_okay=False, path_type=Path)
     help="With layer on one GPU: the simulated latency of a hop.  [default: 3]",
 )
 @click.option("--repeats", type=click.IntRange(1, 1000), default=21, show_default=True)
-@click.option("--plot", type=_FILE, help="Also draw the times, as .png, .svg or .pdf.")
+@click.option("--plot", type=PLOT_FILE, help="Also draw the times, as .png, .svg or .pdf.")
 @click.option("--save-profile", type=_FILE, help="Find the fastest routes, and save them here.")
 @json_option
 def command(
@@ -121,7 +121,10 @@ def command(
         wire_us=3 if wire_us is None else wire_us,
     )
     _refuse_bad_sweep(sweep, method, tp, save_profile)
-    _refuse_bad_files(plot, save_profile)
+    if plot:
+        require_drawable(plot)
+    if save_profile:
+        require_writable(save_profile)
     from fiar.bench.concurrent import give_each_stream_a_queue
     from fiar.bench.job import run_bench
     from fiar.cli.ranks import run_on_ranks
@@ -176,16 +179,6 @@ def _refuse_bad_sweep(sweep: Sweep, method: str, tp: int | None, save_profile: P
     ):
         if is_bad:
             raise UsageError(problem)
-
-
-def _refuse_bad_files(plot: Path | None, save_profile: Path | None) -> None:
-    """Now, and not after minutes of measuring."""
-    for path in filter(None, (plot, save_profile)):
-        require_writable(path)
-    if plot and plot.suffix.lower() not in (".png", ".svg", ".pdf"):
-        raise UsageError(f"--plot must end in .png, .svg or .pdf, not {plot.name!r}")
-    if plot and not find_spec("matplotlib"):
-        raise UsageError("--plot needs matplotlib. Install fiar's plot extra")
 
 
 def _save_profile(report: dict[str, Any], path: Path) -> None:

@@ -11,10 +11,11 @@ from fiar.cli.options import SIZE, Parsed, json_option
 from fiar.cli.output import print_json, printable
 from fiar.cli.plan_backends import PlannedBackends, plan_backends
 from fiar.cli.plan_options import RELEASE, PlanCommand
-from fiar.cli.plan_plot import check_plot_path, save_plot
+from fiar.cli.plan_plot import save_plot
 from fiar.cli.plan_report import build_report, report_of_one_rank
 from fiar.cli.plan_sglang import plan_sglang
 from fiar.cli.plan_text import print_report
+from fiar.cli.plot_file import check_plot_path
 from fiar.deployment.gpus import GPUS, GpuModel
 from fiar.deployment.server_command import ServerCommand, find_server_command
 from fiar.deployment.sglang.server import read_server

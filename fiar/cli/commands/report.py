@@ -2,7 +2,6 @@
 
 import json
 from functools import partial
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +11,11 @@ from fiar.bench.results import DEFAULT_TOKENS, Sweep
 from fiar.capacity import BACKEND_NAMES
 from fiar.capacity.units import MIB
 from fiar.cli.bench_table import title
-from fiar.cli.options import Parsed, hidden_option, rank_options
+from fiar.cli.options import hidden_option, rank_options
 from fiar.cli.output import ONE_RANK_NOTE, print_table, printable
-from fiar.cli.plan_plot import check_plot_path
+from fiar.cli.plot_file import PLOT_FILE, require_drawable
 from fiar.errors import UsageError
-from fiar.files import read_file, require_writable
+from fiar.files import read_file
 
 _SOLO_TOKENS = (*DEFAULT_TOKENS, 1024, 2048)
 _MAX_REPORT_BYTES = 16 * MIB
@@ -44,7 +43,7 @@ _MAX_REPORT_BYTES = 16 * MIB
 )
 @click.option(
     "--plot",
-    type=Parsed("file", lambda text: Path(check_plot_path(text))),
+    type=PLOT_FILE,
     help="Also draw the times, as .png, .svg or .pdf.",
 )
 @click.option("--redraw", is_flag=True, help="Run nothing: draw --plot from FILE as it is.")
@@ -66,7 +65,9 @@ def command(
     if solo and (hidden % 64 or hidden > 32768):
         raise UsageError("--solo needs a --hidden that is a multiple of 64, up to 32768")
     if plot:
-        _refuse_bad_plot(plot, path)
+        if plot.resolve() == path.resolve():
+            raise UsageError("--plot would replace FILE. Give it another name")
+        require_drawable(plot)
     if redraw:
         if not plot:
             raise UsageError("--redraw goes with --plot")
@@ -99,17 +100,6 @@ def _summary(report: dict[str, Any], verdict: dict[str, Any]) -> tuple[str, str]
         return name, f"not usable: {verdict['reason']}"
     wrong, soak = sum(row["wrong"] for row in report["check"][name]["rows"]), report["soak"][name]
     return name, f"{wrong} wrong in the check, {soak['wrong']} in {soak['calls']} mixed calls"
-
-
-def _refuse_bad_plot(plot: Path, path: Path) -> None:
-    """Now, and not after minutes of measuring."""
-    require_writable(plot)
-    if plot.resolve() == path.resolve():
-        raise UsageError("--plot would replace FILE. Give it another name")
-    if not find_spec("matplotlib"):
-        raise UsageError(
-            "--plot needs matplotlib. Install fiar's plot extra, or use --redraw where it is"
-        )
 
 
 def _redraw(path: Path, plot: Path) -> None:

@@ -11,6 +11,8 @@ WARP = 32
 MAX_CLUSTER_BLOCKS = 8
 # Measured on Hopper. One-shot moves a vector a rank through each thread, so it wants more SMs.
 _BEST_WARPS = {"oneshot": 4, "twoshot": 8}
+# A larger block can fill its SM, and no cluster then starts on the other SM of that pair.
+_SMALL_BLOCK_THREADS = 256
 
 
 class Geometry(NamedTuple):
@@ -29,7 +31,7 @@ class Room:
     sms: int
     max_cluster_blocks: int
     gpu_share: int  # ranks that run on it
-    max_blocks: int | None
+    max_sms: int | None
 
     def geometry(
         self,
@@ -49,7 +51,9 @@ class Room:
             blocks = min(blocks, self.max_cluster_blocks) if reduces_rows else blocks
             threads, is_cluster = -(-warps // blocks) * WARP, reduces_rows and blocks > 1
             count = launcher.resident_rows(self.device_index, kernel, blocks, threads, is_cluster)
-            count = count if self.max_blocks is None else min(count, self.max_blocks // blocks)
+            if self.max_sms is not None:
+                sms_a_block = 1 if threads <= _SMALL_BLOCK_THREADS else 2
+                count = min(count, self.max_sms // (blocks * sms_a_block))
             return Geometry(kernel, blocks, max(count // self.gpu_share, 1), threads, is_cluster)
 
         best_warps = _BEST_WARPS[strategy]

@@ -47,16 +47,19 @@ def norm_case(tokens):
     return PatternCase.random("norm", 8, 0, Shape((tokens, 7168), torch.bfloat16), GPU, seed=0)
 
 
-@pytest.mark.parametrize("tokens", [120, 1000])
-def test_two_shot_ends_with_little_of_its_grid_resident(start_hog, tokens):
-    """The peers' data is there, so it waits only for sums from its own blocks."""
+@pytest.mark.parametrize(("tokens", "held_share"), [(64, 0.35), (120, 0.35), (1000, 0.9)])
+def test_two_shot_ends_with_part_of_its_grid_resident(start_hog, tokens, held_share):
+    """The peers' data is there, so it waits only for sums from its own blocks.
+
+    Fewer tokens take clusters, which start only on pairs of SMs where the hog has neither.
+    """
     case = norm_case(tokens)
     solo, outputs = (
         FiarSolo(case.sums, case.pattern, "twoshot", 1, False),
         Signature(case.pattern, GPU).complete(),
     )
     solo.refill()
-    held_sms = torch.cuda.get_device_properties(GPU).multi_processor_count - 12
+    held_sms = int(torch.cuda.get_device_properties(GPU).multi_processor_count * held_share)
     words, hog_stream = (
         torch.zeros(1 + held_sms, dtype=torch.int32, pin_memory=True),
         torch.cuda.Stream(),
@@ -77,5 +80,5 @@ def test_two_shot_ends_with_little_of_its_grid_resident(start_hog, tokens):
 def test_a_second_workspace_leaves_sms_untouched(strategy):
     kernels = load_kernels(variant_of(norm_case(1).pattern, 8, torch.cuda.get_device_capability()))
     for rows in 1, 30, 100, 5000:
-        geometry = Room(0, 132, 8, 1, max_blocks=66).geometry(kernels, strategy, rows, 896, True)
-        assert geometry.rows * geometry.row_blocks <= 66
+        geometry = Room(0, 132, 8, 1, max_sms=66).geometry(kernels, strategy, rows, 896, True)
+        assert geometry.rows * geometry.row_blocks <= (66 if geometry.threads <= 256 else 33)

@@ -27,6 +27,7 @@ from fiar.backends.settings import (
 from fiar.backends.streams import StreamOrder, is_capturing
 from fiar.calls.call import Call
 from fiar.calls.runner import Runner
+from fiar.calls.wrappers import is_wrapper
 from fiar.capacity import Demand, Route, dtype_name
 from fiar.capacity.profile import load_profile
 from fiar.capacity.units import require_timeout, whole_number
@@ -399,5 +400,5 @@ def _are_plain(eps: Any, weight_bias: Any, prefetch: Any) -> bool:
         type(eps) is type(weight_bias) is float
         and 0 <= eps < math.inf
         and math.isfinite(weight_bias)
-        and (prefetch is None or isinstance(prefetch, Tensor))
+        and (prefetch is None or (isinstance(prefetch, Tensor) and not is_wrapper(prefetch)))
     )

@@ -4,10 +4,11 @@ import os
 import threading
 import weakref
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, strided
 from torch._C import _increment_version  # its public wrapper takes twice as long
 from torch.nn import Parameter
 
@@ -48,9 +49,7 @@ class Runner:
     ) -> list[Any]:
         """The outputs: those `given`, and new ones for the rest. `key` names it in `calls`."""
         call = self.look_up(pattern, key)
-        if not (prefetch is None or isinstance(prefetch, Tensor)):
-            raise UsageError(f"prefetch must be a torch.Tensor, not {type(prefetch).__name__}")
-        prefetch = prefetch if prefetch is None else unwrap("prefetch", prefetch)
+        prefetch = prefetch if prefetch is None else _read_prefetch(prefetch)
         outputs = call.signature.complete(given)
         inputs = call.signature.inputs_of(pattern)
         written = [each for each in given if each is not None]
@@ -142,14 +141,15 @@ class Runner:
     def look_up(self, pattern: Pattern, key: Hashable = None) -> Call:
         try:
             call = self.calls[pattern.variant]
-        except (KeyError, TypeError, RuntimeError):  # the last two are what `prepare` will refuse
+        except (KeyError, TypeError, RuntimeError):  # the last two are for bad operands
             self.require_usable()
             call = self._prepare(pattern)
             if self._before_call:
                 call.shortcut = None
             if len(self.calls) >= _MAX_CACHED_CALLS:
                 self.calls.clear()
-            self.calls[pattern.variant] = call
+            with suppress(TypeError, RuntimeError):  # the signature will refuse them
+                self.calls[pattern.variant] = call
         if key and call.is_one_kernel and not self._before_call:
             self.calls[key] = call
         return call
@@ -160,16 +160,25 @@ class Runner:
             self._before_call(call)
 
 
+def _read_prefetch(given: object) -> Tensor | None:
+    """A hint that DLPack cannot describe is dropped, or its error would fail the object."""
+    if not isinstance(given, Tensor):
+        raise UsageError(f"prefetch must be a torch.Tensor, not {type(given).__name__}")
+    tensor = unwrap("prefetch", given)
+    is_odd = tensor.layout is not strided or tensor.is_meta or tensor.is_nested
+    return None if is_odd or tensor.is_quantized else tensor
+
+
 def _try_shortcut(call: Call, arguments: tuple[Any, ...]) -> bool:
     if call.shortcut is None or arguments[0].requires_grad:
         return False
-    for each in arguments:  # DLPack tells neither of a negation nor of a wrapper
+    for each in arguments:  # DLPack hides a negation and a wrapper, and takes any array
         if (kind := type(each)) is Tensor or kind is Parameter:
             if each.is_neg():
                 return False
-        elif each is None or kind is float:
+        elif each is None or kind is float or kind is int:
             continue
-        elif isinstance(each, Tensor) and (is_wrapper(each) or each.is_neg()):
+        elif not isinstance(each, Tensor) or is_wrapper(each) or each.is_neg():
             return False
     try:
         return call.shortcut(*arguments)

@@ -54,6 +54,7 @@ class Signature:
                 and tensor.dtype is operand.dtype
                 and tensor.device == self._device
                 and tensor.layout is torch.strided
+                and not tensor.is_nested
                 and (tensor.shape == operand.size or operand.size[:1] == (ANY_LENGTH,))
             ):
                 self._refuse(operand, tensor)
@@ -87,7 +88,8 @@ class Signature:
 
     def _refuse(self, operand: Operand, tensor: Any) -> NoReturn:
         name, size = operand.name, list(operand.size or ())
-        if isinstance(tensor, Tensor) and ANY_LENGTH not in size and list(tensor.shape) != size:
+        has_shape = isinstance(tensor, Tensor) and not tensor.is_nested
+        if has_shape and ANY_LENGTH not in size and list(tensor.shape) != size:
             raise UsageError(f"{name} has shape {list(tensor.shape)}; it must be {size}")
         require_tensor(name, tensor, (operand.dtype,))
         if tensor.layout != torch.strided:

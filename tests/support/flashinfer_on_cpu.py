@@ -129,6 +129,7 @@ def sum_over_ranks(x, rank, memory, all_gather):
 
 
 def torch_kernel(device, all_gather):
+    @torch.no_grad()  # autograd does not see a kernel
     def launch(x, multicast, _table, _local, flags, ranks, rank, fused, pdl, oneshot, *rest):
         out, residual_out, residual, weight, eps, weight_bias, quant_type = (*rest, None, None)[:7]
         quant_format = MNNVL_FORMATS[quant_type] if quant_type else None
@@ -146,6 +147,7 @@ def torch_kernel(device, all_gather):
 
 
 def trtllm_kernel(device, all_gather):
+    @torch.no_grad()  # autograd does not see a kernel
     def launch(**arguments):
         call = SimpleNamespace(**arguments)
         x, rank = call.allreduce_in.view(call.token_num, call.hidden_dim), call.world_rank

@@ -11,6 +11,7 @@ import torch.distributed as dist
 
 from fiar.bench.job import run_bench
 from fiar.bench.results import Sweep
+from fiar.bench.solo_workspaces import require_multicast_stores
 from fiar.capacity.units import DTYPE_NAMES
 from fiar.cluster.council import Council, Vetoed
 from fiar.errors import FiarError, UsageError
@@ -36,6 +37,8 @@ def run_report(
     """Rank 0 saves before each step, so a job that hangs or dies leaves what it found."""
     if solo and (device.type != "cuda" or group.size() > 1):
         raise UsageError("--solo needs a GPU, and runs as one process")
+    if solo:
+        require_multicast_stores(device)
     council = Council.of(group, sweep.timeout_s)
     report: dict[str, Any] = {"format": FORMAT, "version": VERSION, "ok": False}
     try:

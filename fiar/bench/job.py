@@ -17,6 +17,7 @@ from fiar.bench.ranks import run_ranks
 from fiar.bench.results import OnProgress, Sweep
 from fiar.bench.rivals.collective import has_nccl
 from fiar.bench.solo import run_solo
+from fiar.bench.solo_workspaces import require_multicast_stores
 from fiar.bench.tuning import derive_tunings
 from fiar.cluster.council import Council
 from fiar.cluster.profile import describe_topology
@@ -49,6 +50,8 @@ def run_bench(
         raise UsageError("--method layer needs a GPU")
     if not has_ranks and (device.type != "cuda" or group.size() > 1):
         raise UsageError(f"--method {method} needs a GPU, and runs as one process")
+    if not has_ranks and method != "concurrent":
+        require_multicast_stores(device)
     if for_profile and (shares_gpu or group.size() == 1):
         raise UsageError("--save-profile needs several ranks, and a GPU for each if they use GPUs")
     if device.type == "cpu" and "eager" not in sweep.modes:

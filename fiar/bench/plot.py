@@ -6,6 +6,8 @@ from typing import Any
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
+from fiar.errors import UsageError
+
 
 def plot_report(report: dict[str, Any], title: str, path: Path) -> None:
     rows = report["rows"]
@@ -34,4 +36,7 @@ def plot_report(report: dict[str, Any], title: str, path: Path) -> None:
         axes.legend(fontsize="small")
     panel_axes[0].set_ylabel("microseconds a call")
     figure.suptitle("\n".join(filter(None, [title, report["note"]])), fontsize="medium")
-    figure.savefig(path, dpi=110)
+    try:
+        figure.savefig(path, dpi=110)
+    except OSError as error:
+        raise UsageError(f"cannot write {path}: {error.strerror}") from None

@@ -12,9 +12,16 @@ from fiar.bench.launches import PatternCall, bind_call
 from fiar.capacity import CudaLayout, Strategy
 from fiar.capacity.units import round_up
 from fiar.epilogues.pattern import Pattern
+from fiar.errors import UsageError
 from fiar.verify.cases import Case
 
 _GRANULE_BYTES = 512
+
+
+def require_multicast_stores(device: torch.device) -> None:
+    """Without them the kernel would send nothing, and wait out its deadline for the echo."""
+    if torch.cuda.get_device_capability(device) < (9, 0):
+        raise UsageError("to be timed alone, a GPU needs capability 9.0 (Hopper) or later")
 
 
 class SoloWorkspaces:

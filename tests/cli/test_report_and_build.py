@@ -2,6 +2,7 @@ import json
 import os
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
@@ -10,7 +11,7 @@ import torch
 from click.testing import CliRunner
 
 from fiar import AllReduce, PeerError, UsageError
-from fiar.bench import acceptance
+from fiar.bench import acceptance, job
 from fiar.bench.results import Sweep
 from fiar.cli.main import main
 from fiar.files import require_writable
@@ -33,6 +34,7 @@ def test_report_covers_every_backend(tmp_path):
     timed = {row["implementation"] for row in saved["bench"]["rows"]}
     assert timed == {"fiar-host", "gloo", "gloo+norm"}
     assert "not usable: it needs a GPU" in out and f"OK. Saved {path}" in out
+    assert f"0 wrong in {len(saved['bench']['rows'])} timed rows" in out
     assert all(f"<!-- {name} -->" in plot.read_text() for name in timed)
 
 
@@ -63,6 +65,41 @@ def test_a_report_without_times_is_not_drawn(tmp_path, contents, message):
         (tmp_path / "report").write_text(contents)
     result = redraw(tmp_path / "report", tmp_path / "times.svg")
     assert result.exit_code == 2 and message in result.stderr
+
+
+@pytest.mark.parametrize("row", [{"implementation": None}, {"time_us": 10**400}])
+def test_a_report_with_a_damaged_row_is_not_drawn(tmp_path, row):
+    report = json.loads((RELEASES[0] / "report.json").read_text())
+    report["bench"]["rows"][0] |= row
+    (tmp_path / "report").write_text(json.dumps(report))
+    result = redraw(tmp_path / "report", tmp_path / "times.svg")
+    assert result.exit_code == 2 and "is damaged" in result.stderr
+
+
+def test_a_plot_that_cannot_be_saved_is_named(tmp_path):
+    result = redraw(RELEASES[0] / "report.json", tmp_path / f"{'long' * 70}.svg")
+    assert result.exit_code == 2 and "cannot write" in result.stderr
+
+
+def time_an_a100_alone(group, path):
+    gpu, sweep = torch.device("cuda", 0), Sweep((1,), (64,), "bfloat16")
+    refusal = partial(pytest.raises, UsageError, match="capability 9.0")
+    with (
+        mock.patch("torch.cuda.get_device_capability", return_value=(8, 0)),
+        mock.patch.object(job, "locate", return_value=job.locate(CPU)),
+    ):
+        with refusal():
+            acceptance.run_report(
+                group, gpu, path=path, backends=[], sweep=sweep, soak_s=0, solo=True
+            )
+        for method in "solo", "layer":
+            with refusal():
+                job.run_bench(group, gpu, sweep=sweep, method=method, tp=8, for_profile=False)
+
+
+def test_a_gpu_without_multicast_stores_is_not_timed_alone(tmp_path):
+    run_ranks(1, time_an_a100_alone, tmp_path / "report")
+    assert not (tmp_path / "report").exists()
 
 
 def test_a_solo_report_is_refused_on_the_cpu_before_it_starts(tmp_path):

@@ -19,6 +19,7 @@ from fiar.files import read_file
 
 _SOLO_TOKENS = (*DEFAULT_TOKENS, 1024, 2048)
 _MAX_REPORT_BYTES = 16 * MIB
+_SIGNS_OF_DAMAGE = ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError
 
 
 @click.command(
@@ -85,6 +86,8 @@ def command(
     if should_print:
         rows = [_summary(report, each) for each in report["doctor"]["backends"]]
         print_table(["backend", "result"], rows)
+        wrong = [row["wrong"] for row in report["bench"]["rows"]]
+        click.echo(f"The bench found {sum(wrong)} wrong in {len(wrong)} timed rows.")
         if len(report["doctor"]["ranks"]) == 1:
             click.echo(report["bench"]["note"] if solo else ONE_RANK_NOTE)
         click.echo(f"\n{'OK' if report['ok'] else 'FAILED'}. Saved {printable(str(path))}")
@@ -111,7 +114,7 @@ def _redraw(path: Path, plot: Path) -> None:
         _draw({"pattern": "norm", **report["bench"]}, plot)  # 0.1.0 wrote no pattern
     except UsageError:
         raise
-    except (ValueError, LookupError, TypeError, RecursionError) as error:
+    except _SIGNS_OF_DAMAGE as error:
         raise UsageError(f"{path} is damaged, or not from fiar report: {error!r:.100}") from error
 
 

@@ -7,6 +7,7 @@ has no kernel for these steps, and on one that stands in for `cuda`.
 import importlib
 import os
 from collections import Counter
+from contextlib import ExitStack
 from dataclasses import replace
 from types import SimpleNamespace
 from unittest import mock
@@ -54,6 +55,10 @@ def run_on_each_vllm():
 def counts_of(scenario):
     if scenario is v41_target:
         return 1, 16, 17
+    if scenario is v41_on_hopper:
+        return 48, 49
+    if scenario in GUARDED:
+        return (MANY if scenario.__name__.startswith("v4_") else 16,)
     return (1, FEW, MANY, TOO_MANY)[: 3 if V4.get(scenario, 0) > 2 else 4]  # those are slow
 
 
@@ -65,8 +70,8 @@ def every_scenario(rank):
         return sum((Counter({key[1]: count}) for key, count in counts.items()), Counter())
 
     seen, model = {}, deepseek.build(rank, HIDDEN)
-    models = {v41_target: deepseek.build(rank, HIDDEN, is_v41=True)}
-    for scenario in *V4, *V41, v41_target, minimax, v41_on_ampere, v41_batch_invariant:
+    models = dict.fromkeys((v41_target, v41_on_hopper), deepseek.build(rank, HIDDEN, is_v41=True))
+    for scenario in *V4, *V41, *models, *GUARDED, minimax, v41_on_ampere, v41_batch_invariant:
         for tokens in counts_of(scenario):
             before = patterns()
             deepseek.launches.clear()
@@ -160,6 +165,23 @@ def test_v41_joins_each_mix_that_is_a_kernel_apart(seen, tokens, mixes):
     assert (unfused.launches, unfused.calls) == (stock.launches, {"sum": 6})
 
 
+def v41_on_hopper(rank, tokens, model):
+    from vllm.models.deepseek_v41.nvidia.ops import mhc
+    from vllm.models.deepseek_v41.nvidia.specialized_decode import hopper
+
+    with (
+        mock.patch.object(hopper, "is_hopper", lambda: True),
+        mock.patch.object(mhc, "ampere_mhc_max_tokens", lambda: mhc.SM90_MHC_MAX_TOKENS),
+        mock.patch.object(mhc, "_ampere_mhc", lambda *_: False),  # kernels that need the GPU
+    ):
+        return v41_target(rank, tokens, model)
+
+
+@pytest.mark.parametrize(("tokens", "mixes"), [(48, 1), (49, 6)])
+def test_on_hopper_v41_joins_each_mix_of_a_batch_too_large_for_its_kernels(seen, tokens, mixes):
+    assert seen["fused"][0][v41_on_hopper, tokens].calls == Counter(hyper=mixes, sum=6 - mixes)
+
+
 def v41_last_layer(rank, tokens, _):
     from vllm.models.deepseek_v41.nvidia.model import DeepseekV4Model
 
@@ -210,7 +232,7 @@ V41 = v41_last_layer, v41_engram_layer, v41_dspark, v41_specialised_decode
 
 
 @pytest.mark.parametrize("vllm", ["unfused", "fused"])
-@pytest.mark.parametrize("scenario", [*V4, *V41, v41_target])
+@pytest.mark.parametrize("scenario", [*V4, *V41, v41_target, v41_on_hopper])
 def test_deepseek_gives_stocks_results(seen, vllm, scenario):
     for tokens in counts_of(scenario):
         stock, *ranks = (each[scenario, tokens].result for each in (seen["stock"][0], *seen[vllm]))
@@ -269,3 +291,66 @@ def v41_batch_invariant(rank, tokens, _):
 
 def test_batch_invariance_leaves_the_mix_to_vllm(seen):
     assert seen["fused"][0][v41_batch_invariant, 1].launches == {"mix": 1}
+
+
+def deployed(rank, tokens, *patches, is_v41=False, expert_parallel=True):
+    """Builds and runs a model under `patches`, each a name in vLLM and its value."""
+    from tests.vllm.device import deepseek
+
+    with ExitStack() as stack:
+        for name, value in patches:
+            stack.enter_context(mock.patch(f"vllm.{name}", value))
+        model = deepseek.build(rank, HIDDEN, is_v41, expert_parallel)
+        return (v41_target if is_v41 else v4_target)(rank, tokens, model)
+
+
+# What data parallelism, which takes more ranks, would switch on.
+SEQUENCE_PARALLEL = "models.deepseek_v4.nvidia.model._use_sequence_parallel", lambda _: True
+ALL_TO_ALL = (
+    ("model_executor.layers.fused_moe.config.FusedMoEParallelConfig.use_all2all_kernels", True),
+    ("model_executor.layers.fused_moe.runner.moe_runner.MoERunner._fused_output_is_reduced", True),
+)
+
+
+def v4_expert_parallel(rank, tokens, _):
+    return deployed(rank, tokens)
+
+
+def v4_sequence_parallel(rank, tokens, _):
+    return deployed(rank, tokens, SEQUENCE_PARALLEL)
+
+
+def v4_all_to_all(rank, tokens, _):
+    return deployed(rank, tokens, *ALL_TO_ALL)
+
+
+def v41_all_to_all(rank, tokens, _):
+    return deployed(rank, tokens, *ALL_TO_ALL, is_v41=True)
+
+
+def v4_prefetching_weights(rank, tokens, _):
+    from vllm.model_executor.offloader import PrefetchOffloader
+
+    offloader = PrefetchOffloader(group_size=2, num_in_group=1, prefetch_step=1)
+    offloader._wait_for_layer = offloader._start_prefetch = lambda index: None
+    in_use = "model_executor.offloader.base._instance", offloader
+    no_copies = "model_executor.offloader.prefetch._ModuleOffloader", mock.Mock()
+    return deployed(rank, tokens, in_use, no_copies, expert_parallel=False)
+
+
+GUARDED = {  # by how many of their six mixes may join a sum
+    v4_expert_parallel: 6,
+    v4_sequence_parallel: 0,
+    v4_all_to_all: 3,
+    v4_prefetching_weights: 3,
+    v41_all_to_all: 0,
+}
+
+
+@pytest.mark.parametrize("scenario", GUARDED)
+def test_a_sum_is_deferred_only_where_the_mix_is_next_to_need_it(seen, scenario):
+    [tokens] = counts_of(scenario)
+    for stock, own in zip(seen["stock"], seen["fused"], strict=True):
+        results = own[scenario, tokens].result, stock[scenario, tokens].result
+        torch.testing.assert_close(*results, rtol=2**-6, atol=2**-7)
+        assert own[scenario, tokens].calls["hyper"] == GUARDED[scenario]

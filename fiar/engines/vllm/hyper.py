@@ -5,6 +5,7 @@ sum, and the second, which has the streams, makes one call of both if a kernel f
 """
 
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -55,13 +56,17 @@ def _mixing_workspace() -> WorkspaceProxy | None:
 
 def init_layer(original: Any, layer: Any, *args: Any, **kwargs: Any) -> None:
     """Makes V4's attention and MoE leave their sums, by the switches that V4.1 uses for that."""
+    from vllm.model_executor.offloader import PrefetchOffloader, get_offloader
+
     original(*args, **kwargs)
     if layer.use_sequence_parallel or _mixing_workspace() is None:
         return
     layer.attn.wo_b.reduce_results = False
     layer.attn.register_forward_hook(_mark)
     moe = layer.ffn.experts.moe_config
-    if not moe.moe_parallel_config.use_all2all_kernels:  # which may do the summing themselves
+    may_sum_itself = moe.moe_parallel_config.use_all2all_kernels
+    # That offloader hands a layer's output to a torch operator, which takes only a tensor.
+    if not may_sum_itself and not isinstance(get_offloader(), PrefetchOffloader):
         moe.skip_final_all_reduce = True
         layer.ffn.register_forward_hook(_mark)
 
@@ -95,17 +100,12 @@ def mix_and_project(
 
 
 def init_v41(original: Any, model: Any, *args: Any, **kwargs: Any) -> None:
-    """Moves the sums to the mixes, as vLLM does on Blackwell only at TP4 and for its own kernel.
-
-    At TP4 its specialised decode would take the switch to mean that the kernel exists.
-    """
+    """Moves the sums to the mixes, as vLLM does on Blackwell only for its own kernel."""
     original(*args, **kwargs)
-    live, layers = _mixing_workspace(), model.layers[model.start_layer : model.end_layer]
+    layers = model.layers[model.start_layer : model.end_layer]
     if (
-        live is None
-        or live.world_size == 4
-        or model.fuse_mhc_all_reduce
-        or model.parallel_config.enable_expert_parallel
+        _mixing_workspace() is None
+        or model.parallel_config.enable_expert_parallel  # a sum may then be made elsewhere
         or any(each.mhc_stream is None or each.ampere_mhc for each in layers)
     ):
         return
@@ -115,7 +115,7 @@ def init_v41(original: Any, model: Any, *args: Any, **kwargs: Any) -> None:
         layer.attn.wo_b.reduce_results = False
 
 
-def mix_and_overlap(
+def mix_and_project_v41(
     original: Any,
     x: Any,
     residual: Tensor,
@@ -123,23 +123,31 @@ def mix_and_overlap(
     comb: Tensor,
     *args: Any,
     capture_aux: bool = False,
+    stream: Any = None,
     reduce_results: bool = False,
     boundary_weight: Tensor | None = None,
     **kwargs: Any,
 ) -> tuple[Tensor, ...]:
-    """In small graphs V4.1 projects on a side stream, so its mix is a kernel apart."""
-    from vllm.models.deepseek_v41.nvidia.ops import mhc
+    """V4.1's mix between sublayers."""
+    project = _projection_apart(len(residual), stream) if reduce_results else None
+    if project and (mixed := Unsummed(x).try_mix(residual, post, comb)) is not None:
+        aux = mixed.mean(dim=1) if capture_aux else x.new_empty(0, x.shape[1])
+        return mixed, *project(mixed, *args, **kwargs), aux
+    kwargs.update(capture_aux=capture_aux, stream=stream, reduce_results=reduce_results)
+    return original(x, residual, post, comb, *args, boundary_weight=boundary_weight, **kwargs)
 
+
+def _projection_apart(tokens: int, stream: Any) -> Callable[..., tuple[Tensor, ...]] | None:
+    """What follows V4.1's mix where that is a kernel apart: in small graphs on Blackwell, which
+    project on a side stream, and in large batches on Hopper."""
+    from vllm.models.deepseek_v41.nvidia.ops import mhc
+    from vllm.models.deepseek_v41.nvidia.specialized_decode import hopper
+
+    if stream is None:
+        is_apart = tokens > mhc.ampere_mhc_max_tokens() and hopper.is_hopper()
+        return mhc.mhc_pre_delayed_tilelang if is_apart else None
     has_own_kernel = mhc.mhc_all_reduce_ready() or mhc.use_ampere_mhc()
-    is_apart = reduce_results and kwargs.get("stream") is not None and not has_own_kernel
-    mixed = Unsummed(x).try_mix(residual, post, comb) if is_apart else None
-    if mixed is None:
-        kwargs.update(
-            capture_aux=capture_aux, reduce_results=reduce_results, boundary_weight=boundary_weight
-        )
-        return original(x, residual, post, comb, *args, **kwargs)
-    aux = mixed.mean(dim=1) if capture_aux else x.new_empty(0, x.shape[1])
-    return mixed, *mhc.mhc_pre_delayed_overlap(mixed, *args, **kwargs), aux
+    return None if has_own_kernel else functools.partial(mhc.mhc_pre_delayed_overlap, stream=stream)
 
 
 def defer_sum(original: Any, x: Tensor) -> Tensor | Unsummed:

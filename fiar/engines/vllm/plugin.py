@@ -317,10 +317,13 @@ IN_MOE_MODELS: tuple[Patch, ...] = (
             *("capture_aux", "stream", "reduce_results", "boundary_weight"),
             uses=("mhc_post_tilelang", "mhc_pre_delayed_overlap"),
         ),
-        hyper.mix_and_overlap,
+        hyper.mix_and_project_v41,
         (
             Expectation(f"{_V41}.ops.mhc", "mhc_all_reduce_ready"),
             Expectation(f"{_V41}.ops.mhc", "use_ampere_mhc"),
+            Expectation(f"{_V41}.ops.mhc", "ampere_mhc_max_tokens"),
+            Expectation(f"{_V41}.ops.mhc", "mhc_pre_delayed_tilelang", ("pre_mix", *_NORM)),
+            Expectation(f"{_V41}.specialized_decode.hopper", "is_hopper"),
         ),
     ),
     Patch(

@@ -34,7 +34,7 @@ def install():
     model.hc_head_fused_kernel_tilelang = dspark.hc_head_fused_kernel_tilelang = _keep_streams
     model_v41.supports_mhc_overlap = lambda config: True
     model_v41.mhc_pre_delayed_overlap = mhc.mhc_pre_delayed_overlap = _project_v41
-    model_v41.mhc_pre_delayed_tilelang = _project_v41
+    model_v41.mhc_pre_delayed_tilelang = mhc.mhc_pre_delayed_tilelang = _project_v41
     mhc.mhc_fused_post_pre_delayed_tilelang = _mix_and_project_v41
     model_v41.mhc_boundary_weight = lambda *_: None
     mhc.can_use_mega_mhc = lambda *_: False
@@ -43,10 +43,12 @@ def install():
     torch.cuda.Stream = torch.cuda.current_stream = mock.Mock
 
 
-def build(rank, hidden, is_v41=False):
+def build(rank, hidden, is_v41=False, expert_parallel=False):
     """A model whose weights are the same on each start."""
     parallel_state._EP = parallel_state.get_tp_group()  # the ranks started under a dense model
     config = copy.copy(get_current_vllm_config())
+    config.parallel_config = copy.copy(config.parallel_config)
+    config.parallel_config.enable_expert_parallel = expert_parallel
     config.model_config = copy.copy(config.model_config)
     config.model_config.hf_config = DeepseekV4Config(
         hidden_size=hidden,
@@ -57,9 +59,10 @@ def build(rank, hidden, is_v41=False):
         hc_sinkhorn_iters=2,
         kv_source_layer_ids=[LAYERS - 1],
     )
+    config.compilation_config.static_forward_context.clear()  # which refuses a layer's name twice
     with set_default_torch_dtype(torch.bfloat16), set_current_vllm_config(config):
-        module, prefix = (model_v41, "newer") if is_v41 else (model, "model")
-        built = module.DeepseekV4Model(vllm_config=config, prefix=prefix).requires_grad_(False)
+        module = model_v41 if is_v41 else model
+        built = module.DeepseekV4Model(vllm_config=config, prefix="model").requires_grad_(False)
     torch.manual_seed(0)
     for name, weight in built.named_parameters():
         if weight.is_floating_point():

@@ -110,7 +110,7 @@ class AllReduce:
         self.group, self.rank, self.world_size = group, group.rank(), group.size()
 
         self._council = council = Council.of(group, timeout_s)
-        places = council.gather(locate(self.device))
+        places = council.gather(locate(self.device, timeout_s))
         with council.phase("the profile"):
             if profile is not None:
                 measured = load_profile(profile)

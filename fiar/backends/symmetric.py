@@ -11,6 +11,7 @@ import torch
 import torch.distributed._symmetric_memory as symmetric_memory
 
 from fiar.backends.base import Site
+from fiar.cluster.deadline import STEP_GRACE_S
 from fiar.cluster.minder import minded
 from fiar.cluster.topology import most_ranks_on_a_gpu
 from fiar.errors import SetupError
@@ -19,7 +20,6 @@ _ALLOW_OVERLAP = "TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES"
 # Before this release torch numbers its exchanges by process, and waits for equal numbers.
 _FIRST_TO_COUNT_BY_GROUP = (2, 16)
 _LONGEST_EXCHANGE_S = 60.0
-_FROZEN_S = 30.0  # past the timeout, as for any step of start-up
 _FOLDER_VARIABLES = "TMPDIR", "TMP", "TEMP", "TEMPDIR"  # as torch reads them
 _NO_DESCRIPTOR = "Failed to receive fd"
 _rendezvous_count = 0
@@ -41,7 +41,13 @@ def allocate(size_bytes: int, device: torch.device) -> torch.Tensor:
 
 
 def rendezvous(memory: torch.Tensor, site: Site) -> Any:
-    """Votes first, because torch would wait for a rank that failed to allocate."""
+    with exchanging(site, "cuda"):
+        return symmetric_memory.rendezvous(memory, site.group)
+
+
+@contextmanager
+def exchanging(site: Site, backend: str, count: int = 1) -> Iterator[None]:
+    """For `count` of torch's rendezvous. Votes first: torch would wait for a rank that failed."""
     global _rendezvous_count  # noqa: PLW0603
     device_name = site.places[site.council.rank].host, site.device.index
     ballots = site.council.gather((_rendezvous_count, device_name), "the allocation")
@@ -49,25 +55,25 @@ def rendezvous(memory: torch.Tensor, site: Site) -> Any:
     release = tuple(map(int, torch.__version__.split(".")[:2]))
     if len(set(counts)) > 1 and release < _FIRST_TO_COUNT_BY_GROUP:
         raise SetupError(
-            "some of these ranks have opened cuda on another group, and torch's symmetric memory "
-            "would hang. Create the AllReduce of the larger group first"
+            "some of these ranks have opened an AllReduce on another group, and torch's symmetric "
+            "memory would hang. Create the AllReduce of the larger group first"
         )
-    _rendezvous_count += 1
+    _rendezvous_count += count
     # torch tells GPUs apart by their numbers, and each worker may see only its own "device 0".
     overlap = len(set(device_names)) < len(device_names) or most_ranks_on_a_gpu(site.places) > 1
-    with _allowing_overlap() if overlap else nullcontext(), _with_deadline(site):
-        return symmetric_memory.rendezvous(memory, site.group)
+    with _allowing_overlap() if overlap else nullcontext(), _with_deadline(site, backend):
+        yield
 
 
 @contextmanager
-def _with_deadline(site: Site) -> Iterator[None]:
+def _with_deadline(site: Site, backend: str) -> Iterator[None]:
     """Ranks wait for one that fails inside the exchange, and hold Python's lock meanwhile: on the
     store, or for a file descriptor. They must give up while that one is waiting for their vote."""
     wait_s = min(site.council.timeout_s / 2, _LONGEST_EXCHANGE_S)
-    kill_s, rank = site.council.timeout_s + _FROZEN_S, site.council.rank
+    kill_s, rank = site.council.timeout_s + STEP_GRACE_S, site.council.rank
     last_words = (
-        f"fiar.errors.SetupError: the allocation of cuda did not end within {kill_s:g} s: rank "
-        f"{rank} on {site.places[rank].host} is frozen in torch's exchange of handles, and is "
+        f"fiar.errors.SetupError: the allocation of {backend} did not end within {kill_s:g} s: "
+        f"rank {rank} on {site.places[rank].host} is frozen in torch's exchange of handles, and is "
         "killed. Restart every rank, and name another backend if it happens again"
     )
     store = site.group.get_group_store()

@@ -1,10 +1,12 @@
 """One node without multicast: FlashInfer's TensorRT-LLM kernels."""
 
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 import wrapt
 
+from fiar.backends import symmetric
 from fiar.backends.base import Site
 from fiar.backends.flashinfer import (
     CouncilComm,
@@ -19,6 +21,7 @@ from fiar.errors import SetupError
 
 # Earlier kernels load the residual before they wait for the kernel that writes it.
 _FIRST_SAFE_FUSED_PDL = (0, 7, 6)
+_BUFFERS_PER_WORKSPACE = 3
 
 
 class _ForTwoShot(wrapt.ObjectProxy):
@@ -47,6 +50,13 @@ class TrtllmBackend(FlashInferBackend):
         self._ipc.get_trtllm_comm_module()  # compiles, which must not happen mid-call
 
     def _allocate(self) -> None:
+        # Under confidential compute, newer releases take their buffers from torch.
+        is_from_torch = getattr(self._api, "is_confidential_compute", lambda: False)()
+        count = _BUFFERS_PER_WORKSPACE * len(self._plans)
+        with symmetric.exchanging(self.site, self.name, count) if is_from_torch else nullcontext():
+            self._create_workspaces()
+
+    def _create_workspaces(self) -> None:
         council = self.site.council
         for plan in self._plans:
             dtype = torch.float32 if plan.layout.takes("float32") else torch.bfloat16

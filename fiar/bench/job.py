@@ -43,7 +43,7 @@ def run_bench(
     for_profile: bool,
 ) -> dict[str, Any]:
     """`tp` is the number of ranks that the one-GPU methods stand in for."""
-    places = Council.of(group, sweep.timeout_s).gather(locate(device))
+    places = Council.of(group, sweep.timeout_s).gather(locate(device, sweep.timeout_s))
     shares_gpu = most_ranks_on_a_gpu(places) > 1
     has_ranks = method == "ranks" or (method == "layer" and group.size() > 1)
     if method == "layer" and device.type != "cuda":

@@ -106,7 +106,7 @@ class Lineup:
             return
         for name in _FLASHINFER_BACKENDS:
             self._add_flashinfer(name)
-        places = self._council.gather(locate(self._device))
+        places = self._council.gather(locate(self._device, self._council.timeout_s))
         settings = next(iter(self._own.values()))._settings
         site = Site(self._group, self._device, self._council, places, settings, streams=None)
         # SGLang is last: importing it moves the cache of a FlashInfer that is imported after it.

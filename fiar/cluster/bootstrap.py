@@ -88,7 +88,8 @@ def join(
     council = Council(store, rank, size, timeout_s)
     with council.phase("fiar.init()"):
         default_rank = dist.get_rank() if dist.is_initialized() else None
-        ballots = council.gather((locate(local), default_rank, secrets.token_hex(8)), "fiar.init()")
+        ballot = locate(local, timeout_s), default_rank, secrets.token_hex(8)
+        ballots = council.gather(ballot, "fiar.init()")
         places, default_ranks, names = zip(*ballots, strict=True)
         if len({place.machine for place in places}) > 1:
             network.choose_gloo_interface()

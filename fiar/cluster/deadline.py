@@ -8,6 +8,8 @@ from typing import TypeVar
 
 Result = TypeVar("Result")
 
+STEP_GRACE_S = 30.0  # how long past the timeout a step of start-up may take
+
 
 def call_with_deadline(function: Callable[[], Result], timeout_s: float) -> Result:
     """Raises TimeoutError, and leaves the call behind on a thread that cannot hold up exit."""
@@ -24,7 +26,8 @@ def start_thread(function: Callable[[], Result]) -> Future[Result]:
             outcome.set_exception(error)
 
     try:
-        threading.Thread(target=run, name="fiar-deadline", daemon=True).start()
+        name = f"fiar-deadline of {threading.current_thread().name}"
+        threading.Thread(target=run, name=name, daemon=True).start()
     except RuntimeError:  # Python 3.12 starts no thread once it is running exit handlers
         run()
     return outcome

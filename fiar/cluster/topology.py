@@ -14,7 +14,9 @@ import pynvml
 import torch
 
 from fiar.cluster.council import describe_by_rank
+from fiar.cluster.deadline import STEP_GRACE_S, call_with_deadline
 from fiar.cluster.processes import Process
+from fiar.errors import SetupError
 
 IMEX_CHANNELS = Path("/dev/nvidia-caps-imex-channels")
 _CU_DEVICE_ATTRIBUTE_MULTICAST_SUPPORTED = 132
@@ -44,9 +46,17 @@ class Place:
         return self.host, self.boot_id
 
 
-def locate(device: torch.device) -> Place:
-    boot_id, namespace, _ = Process.current()
-    return Place(socket.gethostname(), boot_id, namespace, find_gpu(device))
+def locate(device: torch.device, timeout_s: float = 600) -> Place:
+    host, (boot_id, namespace, _) = socket.gethostname(), Process.current()
+    deadline_s = timeout_s + STEP_GRACE_S
+    try:
+        gpu = call_with_deadline(lambda: find_gpu(device), deadline_s)
+    except TimeoutError:
+        raise SetupError(
+            f"the query of {device} on {host} did not end within {deadline_s:g} s",
+            remedy="Check that `nvidia-smi` answers there, and restart every rank",
+        ) from None
+    return Place(host, boot_id, namespace, gpu)
 
 
 def find_gpu(device: torch.device) -> InstalledGpu | None:

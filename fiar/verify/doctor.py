@@ -46,7 +46,7 @@ def diagnose(
 ) -> dict[str, Any]:
     """The same report on every rank."""
     council = Council.of(group, timeout_s)
-    everyone = council.gather((locate(device), installed_versions()), "fiar doctor")
+    everyone = council.gather((locate(device, timeout_s), installed_versions()), "fiar doctor")
     verdicts = []
     for name in backends:
         if council.rank == 0 and sys.stderr.isatty():

@@ -36,7 +36,7 @@ def run_check(
 ) -> dict[str, Any]:
     """The same report on every rank."""
     council = Council.of(group, timeout_s)
-    places = council.gather(locate(device))
+    places = council.gather(locate(device, timeout_s))
     # Ranks that take turns on one GPU say nothing about speed.
     timed = most_ranks_on_a_gpu(places) <= 1
     with AllReduce(

@@ -78,7 +78,8 @@ class Wire:
 
 
 def gpu_with_multicast(_device):
-    return topology.InstalledGpu(f"GPU-{threading.get_ident()}", "stand-in", (9, 0), multicast=True)
+    uuid = f"GPU-{threading.current_thread().name}"
+    return topology.InstalledGpu(uuid, "stand-in", (9, 0), multicast=True)
 
 
 @contextmanager

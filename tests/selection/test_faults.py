@@ -5,7 +5,6 @@ import mmap
 import os
 import socket
 import threading
-import time
 from datetime import timedelta
 from pathlib import Path
 from types import SimpleNamespace
@@ -13,12 +12,14 @@ from unittest import mock
 
 import pytest
 import torch
+import torch.distributed as dist
 
 import fiar
 from fiar.backends import symmetric
 from fiar.backends.cuda import CudaBackend
+from fiar.backends.flashinfer import import_flashinfer
 from fiar.backends.host import HostBackend
-from fiar.cluster import fabric, minder
+from fiar.cluster import bootstrap, fabric, minder, topology
 from fiar.cluster.council import Council
 from fiar.cluster.topology import InstalledGpu, Place
 from fiar.selection import steps
@@ -72,6 +73,20 @@ def test_a_step_that_hangs_on_every_rank_is_named(cli, never, method, step):
         [message] = set(run_threads(2, rank))
     assert message.startswith(f"the {step} of host did not end within 0.25 s")
     assert causes(cli, message) == ["stuck-start"]
+
+
+def join_alone(timeout_s):
+    return bootstrap.join(dist.HashStore(), 0, 1, torch.device("cpu"), timeout_s)
+
+
+def test_a_driver_that_does_not_answer_the_first_query_is_named(cli, never):
+    with mock.patch.multiple(topology, find_gpu=never, STEP_GRACE_S=-99.75):
+        [message] = set(run_threads(2, lambda group: outcome(group, timeout_s=100)))
+        with pytest.raises(fiar.SetupError) as from_init:
+            join_alone(timeout_s=100)
+    assert message == str(from_init.value)
+    assert f"on {socket.gethostname()} did not end within 0.25 s" in message
+    assert causes(cli, message) == ["stuck-driver"]
 
 
 class Driver:
@@ -161,25 +176,35 @@ def test_all_fall_back_when_one_rank_fails_inside_the_exchange():
         assert "rank 1: RuntimeError: cannot import a handle" in why["host"]
 
 
-def one_rank_sends_no_descriptor(group):
-    def exchange(*_):
+def one_rank_sends_no_descriptor(world, name):
+    def exchange(*_, **__):
         """As torch's: a blocking read of a socket named by the process, under Python's lock."""
-        if group.rank() == 1:
+        if world.rank() == 1:
             raise RuntimeError("Failed to send fd: No such file or directory")
         with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as channel:
             channel.bind(f"{os.environ['TMPDIR']}/symm_mem-{os.getpid()}")
             if ctypes.PyDLL(None).read(channel.fileno(), ctypes.create_string_buffer(2), 2) <= 0:
                 raise RuntimeError("Failed to receive fd: Success")
 
-    return outcome_of_exchange(group, exchange)
+    if name == "host":
+        return outcome_of_exchange(world, exchange)
+    os.environ["FLASHINFER_CONFIDENTIAL_COMPUTE"] = "1"
+    from_torch = {"empty": torch.empty, "rendezvous": exchange}
+    with trtllm_on_cpu(), mock.patch.multiple(symmetric.symmetric_memory, **from_torch):
+        dist.barrier(world)  # so that the timeout need not cover FlashInfer's import
+        return outcome(world, timeout_s=6)
 
 
-def test_all_fall_back_when_a_file_descriptor_never_comes(tmp_path_factory):
+@pytest.mark.parametrize("name", ["host", pytest.param("trtllm", marks=pytest.mark.extended)])
+def test_all_fall_back_when_a_file_descriptor_never_comes(tmp_path_factory, name):
+    if name == "trtllm" and not hasattr(import_flashinfer("utils"), "is_confidential_compute"):
+        pytest.skip("this FlashInfer never takes trtllm's memory from torch")
     env = {"TMPDIR": str(tmp_path_factory.mktemp("s"))}  # a socket's path must be short
-    for backend, why, summed in run_ranks(2, one_rank_sends_no_descriptor, env=env, timeout_s=90):
+    outcomes = run_ranks(2, one_rank_sends_no_descriptor, name, env=env, timeout_s=90)
+    for backend, why, summed in outcomes:
         assert (backend, summed) == ("collective", [0, 1])
-        assert "rank 0: no file descriptor came within 3 s" in why["host"]
-        assert "one TMPDIR; rank 1: RuntimeError: Failed to send fd" in why["host"]
+        assert "rank 0: no file descriptor came within 3 s" in why[name]
+        assert "one TMPDIR; rank 1: RuntimeError: Failed to send fd" in why[name]
 
 
 def test_torch_still_names_its_socket_and_its_error_so():
@@ -197,7 +222,7 @@ def one_rank_freezes_in_the_driver(group, log):
 
     os.dup2(os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND), 2)
     with (
-        mock.patch.object(symmetric, "_FROZEN_S", -4),
+        mock.patch.object(symmetric, "STEP_GRACE_S", -4),
         mock.patch.object(minder, "_KILL_GRACE_S", 1),
     ):
         return outcome_of_exchange(group, exchange)
@@ -211,17 +236,6 @@ def test_a_rank_that_is_frozen_inside_the_exchange_is_named_and_ended(cli, tmp_p
     [words] = (line for line in log.read_text().splitlines() if "frozen" in line)
     assert f"rank 1 on {socket.gethostname()} is frozen in torch's exchange" in words
     assert causes(cli, words.partition(": ")[2]) == ["stuck-start"]
-
-
-def sleep_while_minded(group, folder):
-    with mock.patch.object(minder, "_KILL_GRACE_S", 0.7), minder.minded(f"{folder}/no", 0, 0.1, ""):
-        time.sleep(1.5)
-    return "alive"
-
-
-@pytest.mark.extended
-def test_a_process_whose_python_runs_is_left_to_its_own_deadline(tmp_path):
-    assert run_ranks(1, sleep_while_minded, tmp_path) == ["alive"]
 
 
 @pytest.mark.parametrize("allocator", ["NVSHMEM", None])

@@ -150,7 +150,11 @@ def test_each_hand_over_has_the_scope_that_the_memory_model_asks_for(tmp_path):
         return {tuple({"cta", "cluster", "gpu", "sys"} & set(each.split("."))) for each in found}
 
     assert scopes("mbarrier.try_wait") == scopes("fence.acquire") == {("cluster",)}
-    assert scopes("multimem.st") == scopes("st.relaxed") == scopes("ld.relaxed") == {("sys",)}
+    assert scopes("multimem.st") == scopes("st.relaxed") == {("sys",)}
+    # Narrower are only the epoch and the failure flag, which earlier launches left.
+    narrower = re.findall(r"\sld\.relaxed(?!\.sys)[^\s;]*", ptx)
+    assert [each.strip() for each in narrower] == ["ld.relaxed.cta.global.b32"] * 2
+    assert scopes("ld.relaxed") == {("sys",), ("cta",)}
 
 
 def test_without_a_compiler_only_what_was_built_is_offered(builds, monkeypatch):

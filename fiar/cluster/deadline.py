@@ -8,7 +8,8 @@ from typing import TypeVar
 
 Result = TypeVar("Result")
 
-STEP_GRACE_S = 30.0  # how long past the timeout a step of start-up may take
+# A step of start-up gets this long past the timeout, so that a wait in it can name the late rank.
+STEP_GRACE_S = 30.0
 
 
 def call_with_deadline(function: Callable[[], Result], timeout_s: float) -> Result:

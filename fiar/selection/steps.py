@@ -12,15 +12,13 @@ import torch
 from fiar.backends.base import Backend, Site
 from fiar.backends.collective import Collective
 from fiar.cluster.council import Abandoned, Vetoed
-from fiar.cluster.deadline import call_with_deadline, start_thread
+from fiar.cluster.deadline import STEP_GRACE_S, call_with_deadline, start_thread
 from fiar.cluster.topology import IMEX_CHANNELS, why_not_one_host
 from fiar.errors import FiarError, SetupError
 from fiar.selection.self_test import self_test
 
 Result = TypeVar("Result")
 
-# A step gets this long past the timeout, so that a wait inside it can name the rank that is late.
-_GRACE_S = 30.0
 _BUILD_GRACE_S = 1800.0  # compiling waits for nobody, and can take many minutes
 _DRAIN_S = 10.0
 _REMEDY = "Restart every rank, and name another backend if it happens again"
@@ -52,14 +50,14 @@ def closing_on_failure(backend: Backend) -> Iterator[None]:
 def close(backend: Backend) -> None:
     """Freeing waits for the GPU, where another backend's kernel may be stuck."""
     with suppress(TimeoutError):
-        call_with_deadline(partial(_on_device, backend.site.device, backend.close), _GRACE_S)
+        call_with_deadline(partial(_on_device, backend.site.device, backend.close), STEP_GRACE_S)
 
 
 def run_step(
     site: Site, purpose: str, body: Callable[[], Result], is_build: bool = False
 ) -> Result:
     """Vetoed means that `body` failed on some rank, and that every rank's device still works."""
-    deadline_s = site.council.timeout_s + (_BUILD_GRACE_S if is_build else _GRACE_S)
+    deadline_s = site.council.timeout_s + (_BUILD_GRACE_S if is_build else STEP_GRACE_S)
     outcome = start_thread(partial(_on_device, site.device, body))
     if not wait([outcome], deadline_s).done:
         # The others name this rank when it misses their vote.

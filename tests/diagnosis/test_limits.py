@@ -1,5 +1,6 @@
 """Time and memory stay in proportion, whatever a log holds."""
 
+import gc
 import io
 import json
 import random
@@ -30,9 +31,13 @@ PIECES = [
 
 
 def cpu_seconds(log):
-    start = time.process_time()
-    diagnose(Log(io.BytesIO(log.encode()), "log"), Flags())
-    return time.process_time() - start
+    gc.disable()  # a full collection costs by what other tests imported, not by the log
+    try:
+        start = time.process_time()
+        diagnose(Log(io.BytesIO(log.encode()), "log"), Flags())
+        return time.process_time() - start
+    finally:
+        gc.enable()
 
 
 def random_shapes(count):

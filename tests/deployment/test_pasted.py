@@ -1,7 +1,6 @@
 """`fiar plan -- COMMAND`: the ways that operators write one server down."""
 
 import shlex
-import time
 from pathlib import Path
 
 import pytest
@@ -13,6 +12,7 @@ from fiar.deployment.shell import MAX_CHARACTERS
 from fiar.deployment.vllm.arguments import read_arguments
 from fiar.deployment.yaml_flags import MAX_YAML_BYTES
 from fiar.errors import UsageError
+from tests.support.cpu_time import cpu_seconds_of
 
 CONFIG = {"hidden_size": 4096, "dtype": "bfloat16"}
 FLAGS = "-tp 4 --max-num-seqs 48"
@@ -242,13 +242,14 @@ def test_any_text_is_read_or_refused(text):
     "piece", ["\\", "\\ ", "\\\n", "$(", "${a:-", "<a", "`#", "a=1 ", "a;", "-O1 ", "${a:+", "a=("]
 )
 def test_time_is_linear_up_to_the_limit(piece):
-    def cpu_s(characters):
-        start_s = time.process_time()
+    def read(characters):
         for text in "vllm serve m ", "":
             try:
                 read_arguments(find_server_command([text + piece * (characters // len(piece))], {}))
             except UsageError as error:
                 assert "characters" not in str(error)
-        return time.process_time() - start_s
+
+    def cpu_s(characters):
+        return cpu_seconds_of(lambda: read(characters))
 
     assert cpu_s(MAX_CHARACTERS // 2) < 48 * cpu_s(MAX_CHARACTERS // 32) + 0.2

@@ -1,11 +1,9 @@
 """Time and memory stay in proportion, whatever a log holds."""
 
-import gc
 import io
 import json
 import random
 import re
-import time
 
 import pytest
 
@@ -14,6 +12,7 @@ from fiar.diagnosis.finding import Flags
 from fiar.diagnosis.source import Log
 from tests.diagnosis.test_causes import FAULT, NO_SWITCH, UP
 from tests.diagnosis.test_logs import ERROR, FILLER
+from tests.support.cpu_time import cpu_seconds_of
 
 PIECES = [
     *'\\ \t\r\n"{[(:-a7',
@@ -31,13 +30,7 @@ PIECES = [
 
 
 def cpu_seconds(log):
-    gc.disable()  # a full collection costs by what other tests imported, not by the log
-    try:
-        start = time.process_time()
-        diagnose(Log(io.BytesIO(log.encode()), "log"), Flags())
-        return time.process_time() - start
-    finally:
-        gc.enable()
+    return cpu_seconds_of(lambda: diagnose(Log(io.BytesIO(log.encode()), "log"), Flags()))
 
 
 def random_shapes(count):

@@ -40,6 +40,14 @@ class Expectation:
         return None
 
 
+def exactly(module: str, name: str, *parameters: str, uses: tuple[str, ...] = ()) -> Expectation:
+    return Expectation(module, name, parameters, uses, takes_no_more=True)
+
+
+def using(module: str, name: str, *names: str) -> Expectation:
+    return Expectation(module, name, uses=names)
+
+
 @dataclass(frozen=True)
 class Patch:
     """`hook(original, *arguments)` takes the place of `function`, which `callers` must go through.

@@ -1,4 +1,4 @@
-"""MoE finalize and the hyper-connection mix, through the code of MiniMax M3 and DeepSeek-V4.
+"""MoE finalize and the hyper-connection mix, through the code of the models that have them.
 
 The models' modules take seconds to import, so one job runs them on stock vLLM, on a backend that
 has no kernel for these steps, and on one that stands in for `cuda`.
@@ -7,7 +7,7 @@ has no kernel for these steps, and on one that stands in for `cuda`.
 import importlib
 import os
 from collections import Counter
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from types import SimpleNamespace
 from unittest import mock
@@ -38,10 +38,11 @@ def stand_in_for_cuda(rank):
 
 
 def run_on_each_vllm():
-    from tests.vllm.device import deepseek
+    from tests.vllm.device import deepseek, glm
 
     importlib.import_module("vllm.models.minimax_m3.nvidia.ops.finalize_allreduce_norm")
     deepseek.install()
+    glm.install()
 
     def run(before=None):
         return hosts.on_ranks(calls.make_config(HIDDEN, RANKS), every_scenario, before=before)
@@ -54,24 +55,28 @@ def run_on_each_vllm():
 
 def counts_of(scenario):
     if scenario is v41_target:
-        return 1, 16, 17
+        return 1, 16, 17, MANY
     if scenario is v41_on_hopper:
         return 48, 49
     if scenario in GUARDED:
-        return (MANY if scenario.__name__.startswith("v4_") else 16,)
+        return (MANY,)
     return (1, FEW, MANY, TOO_MANY)[: 3 if V4.get(scenario, 0) > 2 else 4]  # those are slow
 
 
 def every_scenario(rank):
-    from tests.vllm.device import deepseek
+    from tests.vllm.device import deepseek, glm
 
     def patterns():
         counts = calls.counts() if "FIAR_VLLM" in os.environ else {}
         return sum((Counter({key[1]: count}) for key, count in counts.items()), Counter())
 
     seen, model = {}, deepseek.build(rank, HIDDEN)
-    models = dict.fromkeys((v41_target, v41_on_hopper), deepseek.build(rank, HIDDEN, is_v41=True))
-    for scenario in *V4, *V41, *models, *GUARDED, minimax, v41_on_ampere, v41_batch_invariant:
+    models = {
+        v41_target: deepseek.build(rank, HIDDEN, is_v41=True),
+        **dict.fromkeys((glm_target, glm_read_by_a_drafter), glm.build(rank, HIDDEN)),
+    }
+    others = minimax, v41_target, v41_on_hopper, v41_on_ampere, v41_batch_invariant
+    for scenario in *V4, *V41, *GUARDED, *others:
         for tokens in counts_of(scenario):
             before = patterns()
             deepseek.launches.clear()
@@ -147,7 +152,23 @@ def v4_mtp(rank, tokens, model):
     return DeepSeekV4MultiTokenPredictorLayer.forward(model, *inputs(tokens), *states)
 
 
-V4 = {v4_target: 6, v4_target_read_by_a_drafter: 6, v4_dspark: 6, v4_mtp: 2}  # by their sums
+def glm_target(rank, tokens, model, aux_layers=()):
+    model.aux_hidden_state_layers = aux_layers
+    return model(*inputs(tokens), None, eighths(0, "cpu", tokens, HIDDEN))
+
+
+def glm_read_by_a_drafter(rank, tokens, model):
+    return glm_target(rank, tokens, model, aux_layers=(1, 3))
+
+
+V4 = {  # the models that mix as V4 does, by their sums
+    v4_target: 6,
+    v4_target_read_by_a_drafter: 6,
+    v4_dspark: 6,
+    v4_mtp: 2,
+    glm_target: 6,
+    glm_read_by_a_drafter: 6,
+}
 
 
 def v41_target(rank, tokens, model):
@@ -157,7 +178,7 @@ def v41_target(rank, tokens, model):
         return model(*inputs(tokens), None, eighths(0, "cpu", tokens, STREAMS, HIDDEN))
 
 
-@pytest.mark.parametrize(("tokens", "mixes"), [(1, 6), (16, 6), (17, 1)])
+@pytest.mark.parametrize(("tokens", "mixes"), [(1, 6), (16, 6), (17, 1), (MANY, 6)])
 def test_v41_joins_each_mix_that_is_a_kernel_apart(seen, tokens, mixes):
     stock, unfused, own = (each[0][v41_target, tokens] for each in seen.values())
     assert (stock.launches["mix"], own.launches["mix"]) == (mixes, 0)
@@ -165,16 +186,22 @@ def test_v41_joins_each_mix_that_is_a_kernel_apart(seen, tokens, mixes):
     assert (unfused.launches, unfused.calls) == (stock.launches, {"sum": 6})
 
 
-def v41_on_hopper(rank, tokens, model):
-    from vllm.models.deepseek_v41.nvidia.ops import mhc
-    from vllm.models.deepseek_v41.nvidia.specialized_decode import hopper
+V41_OPS = "models.deepseek_v41.nvidia.ops.mhc"
 
-    with (
-        mock.patch.object(hopper, "is_hopper", lambda: True),
-        mock.patch.object(mhc, "ampere_mhc_max_tokens", lambda: mhc.SM90_MHC_MAX_TOKENS),
-        mock.patch.object(mhc, "_ampere_mhc", lambda *_: False),  # kernels that need the GPU
-    ):
-        return v41_target(rank, tokens, model)
+
+def v41_on_hopper(rank, tokens, _):
+    """Without vLLM's own fused all-reduce, as below TP8."""
+    return deployed(
+        rank,
+        tokens,
+        ("models.deepseek_v41.nvidia.model.supports_mhc_overlap", lambda _: False),
+        (f"{V41_OPS}.ampere_mhc_max_tokens", lambda: 48),
+        (f"{V41_OPS}._ampere_mhc", lambda *_: False),  # kernels that need the GPU
+        ("models.deepseek_v41.nvidia.model.supports_ampere_mhc_overlap", lambda _: False),
+        ("models.deepseek_v41.nvidia.model.prepare_ampere_mhc", lambda _: None),
+        is_v41=True,
+        expert_parallel=False,
+    )
 
 
 @pytest.mark.parametrize(("tokens", "mixes"), [(48, 1), (49, 6)])
@@ -233,7 +260,7 @@ V41 = v41_last_layer, v41_engram_layer, v41_dspark, v41_specialised_decode
 
 @pytest.mark.parametrize("vllm", ["unfused", "fused"])
 @pytest.mark.parametrize("scenario", [*V4, *V41, v41_target, v41_on_hopper])
-def test_deepseek_gives_stocks_results(seen, vllm, scenario):
+def test_each_model_gives_stocks_results(seen, vllm, scenario):
     for tokens in counts_of(scenario):
         stock, *ranks = (each[scenario, tokens].result for each in (seen["stock"][0], *seen[vllm]))
         torch.testing.assert_close(ranks[0], ranks[1], rtol=0, atol=0)
@@ -250,7 +277,14 @@ def test_each_separate_mix_joins_its_sum_and_nothing_is_sent_twice(seen, scenari
 
 
 @pytest.mark.parametrize(
-    ("scenario", "mixes"), [(v4_target, 1), (v4_target_read_by_a_drafter, 2), (v4_mtp, 1)]
+    ("scenario", "mixes"),
+    [
+        (v4_target, 1),
+        (v4_target_read_by_a_drafter, 2),
+        (v4_mtp, 1),
+        (glm_target, 1),
+        (glm_read_by_a_drafter, 2),
+    ],
 )
 def test_a_mix_that_vllm_fuses_with_the_projection_stays_there(seen, scenario, mixes):
     stock, own = (seen[each][0][scenario, FEW] for each in ("stock", "fused"))
@@ -293,15 +327,31 @@ def test_batch_invariance_leaves_the_mix_to_vllm(seen):
     assert seen["fused"][0][v41_batch_invariant, 1].launches == {"mix": 1}
 
 
-def deployed(rank, tokens, *patches, is_v41=False, expert_parallel=True):
-    """Builds and runs a model under `patches`, each a name in vLLM and its value."""
-    from tests.vllm.device import deepseek
-
+@contextmanager
+def patched(*patches):
+    """Each is a name in vLLM and its value."""
     with ExitStack() as stack:
         for name, value in patches:
             stack.enter_context(mock.patch(f"vllm.{name}", value))
+        yield
+
+
+def deployed(rank, tokens, *patches, is_v41=False, expert_parallel=True):
+    from tests.vllm.device import deepseek
+
+    with patched(*patches):
         model = deepseek.build(rank, HIDDEN, is_v41, expert_parallel)
         return (v41_target if is_v41 else v4_target)(rank, tokens, model)
+
+
+def deployed_glm(rank, tokens, *patches, change=lambda layer: None):
+    from tests.vllm.device import glm
+
+    with patched(*patches):
+        model = glm.build(rank, HIDDEN)
+        for layer in model.layers:
+            change(layer)
+        return glm_target(rank, tokens, model)
 
 
 # What data parallelism, which takes more ranks, would switch on.
@@ -328,14 +378,87 @@ def v41_all_to_all(rank, tokens, _):
     return deployed(rank, tokens, *ALL_TO_ALL, is_v41=True)
 
 
-def v4_prefetching_weights(rank, tokens, _):
+def weight_prefetching():
     from vllm.model_executor.offloader import PrefetchOffloader
 
     offloader = PrefetchOffloader(group_size=2, num_in_group=1, prefetch_step=1)
     offloader._wait_for_layer = offloader._start_prefetch = lambda index: None
     in_use = "model_executor.offloader.base._instance", offloader
     no_copies = "model_executor.offloader.prefetch._ModuleOffloader", mock.Mock()
-    return deployed(rank, tokens, in_use, no_copies, expert_parallel=False)
+    return in_use, no_copies
+
+
+def v4_prefetching_weights(rank, tokens, _):
+    return deployed(rank, tokens, *weight_prefetching(), expert_parallel=False)
+
+
+def v41_whole_drafter(rank, tokens, _):
+    from tests.vllm.device import deepseek
+
+    drafter = deepseek.build_v41_drafter(rank, HIDDEN)
+    return drafter(*inputs(tokens), eighths(0, "cpu", tokens, HIDDEN))
+
+
+def v41_with_mega_mhc(rank, tokens, _):
+    mega = f"{V41_OPS}.can_use_mega_mhc", lambda *_: True
+    kernel = f"{V41_OPS}.mhc_shifted_post_pre_deep_gemm", mega_mhc_v41
+    return deployed(rank, tokens, mega, kernel, is_v41=True, expert_parallel=False)[0]
+
+
+def mega_mhc_v41(x, residual, pre_mix, post, comb, *_):
+    return residual + x[:, None], post, comb, x, pre_mix
+
+
+def v41_with_amperes_projection(rank, tokens, _):
+    splits = f"{V41_OPS}.ampere_projection_splits", lambda: (8,)
+    return deployed(rank, tokens, splits, is_v41=True, expert_parallel=False)
+
+
+def glm_sequence_parallel(rank, tokens, _):
+    return deployed_glm(rank, tokens, ("config.ParallelConfig.use_sequence_parallel_moe", True))
+
+
+def glm_mtp(rank, tokens, _):
+    return deployed_glm(rank, tokens, change=lambda layer: setattr(layer, "is_mtp_layer", True))
+
+
+def glm_all_to_all(rank, tokens, _):
+    return deployed_glm(rank, tokens, *ALL_TO_ALL)
+
+
+def glm_prefetching_weights(rank, tokens, _):
+    return deployed_glm(rank, tokens, *weight_prefetching())
+
+
+def glm_with_lora(rank, tokens, _):
+    from vllm.lora.layers import RowParallelLinearWithLoRA
+
+    def wrap(layer):
+        base = layer.self_attn.o_proj
+        layer.self_attn.o_proj = wrapper = RowParallelLinearWithLoRA(base)
+        wrapper.apply = lambda x, bias=None: base.quant_method.apply(base, x)  # with no adapter
+
+    return deployed_glm(rank, tokens, change=wrap)
+
+
+def glm_with_mega_mhc(rank, tokens, _):
+    def switch_on(layer):
+        layer.use_mega_mhc, layer.mega_mhc_min_tokens = True, tokens
+        layer.hc_attn_fn_split = layer.hc_ffn_fn_split = torch.empty(0)
+
+    def kernel(x, residual, post, comb, *_):
+        return residual + x[:, None], post, comb, x
+
+    name = "mhc_fused_post_pre_flashinfer_mega"
+    with mock.patch.object(torch.ops.vllm, name, kernel, create=True):
+        return deployed_glm(rank, tokens, change=switch_on)
+
+
+def glm_then_its_sublayers(rank, tokens, _):
+    """As the specialised decode calls them, which expects their sums."""
+    layers, x = [], eighths(0, "cpu", tokens, HIDDEN)
+    deployed_glm(rank, tokens, change=layers.append)
+    return [(each.self_attn(x, None), each.mlp(x)) for each in layers]
 
 
 GUARDED = {  # by how many of their six mixes may join a sum
@@ -344,6 +467,16 @@ GUARDED = {  # by how many of their six mixes may join a sum
     v4_all_to_all: 3,
     v4_prefetching_weights: 3,
     v41_all_to_all: 0,
+    v41_whole_drafter: 6,
+    v41_with_mega_mhc: 1,
+    v41_with_amperes_projection: 1,
+    glm_sequence_parallel: 0,
+    glm_mtp: 0,
+    glm_all_to_all: 4,
+    glm_prefetching_weights: 3,
+    glm_with_lora: 3,
+    glm_with_mega_mhc: 1,
+    glm_then_its_sublayers: 6,
 }
 
 

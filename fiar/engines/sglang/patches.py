@@ -1,6 +1,6 @@
 """Every name that the plugin patches in a scheduler, and what it expects of each."""
 
-from fiar.engines.patching import Expectation, Patch
+from fiar.engines.patching import Expectation, Patch, exactly, using
 from fiar.engines.sglang import callers, staging, steps
 
 _LAYERS = "sglang.srt.layers"
@@ -11,44 +11,35 @@ _MANAGERS = "sglang.srt.managers"
 _GATE, _NORM = "flashinfer_ar_fusion_applies", "flashinfer_allreduce_residual_rmsnorm"
 _MOE_FUSION = "get_flashinfer_mnnvl_cutedsl_ar_fusion"
 
-
-def _exactly(module: str, name: str, *parameters: str) -> Expectation:
-    return Expectation(module, name, parameters, takes_no_more=True)
-
-
-def _uses(module: str, name: str, *names: str) -> Expectation:
-    return Expectation(module, name, uses=names)
-
-
 IN_SCHEDULERS = (
     *(  # the last two import it by name
         Patch(
-            _exactly(f"{_BOUNDARY}.{module}", _GATE, "batch_size"),
+            exactly(f"{_BOUNDARY}.{module}", _GATE, "batch_size"),
             callers.fusion_applies,
             is_traced=True,
         )
         for module in ("residual.add_norm", "fusions.allreduce", "exit")
     ),
     Patch(
-        _exactly(
+        exactly(
             _FUSION,
             _NORM,
             *("input_tensor", "residual", "weight", "eps", "max_token_num", "use_oneshot"),
             *("trigger_completion_at_end", "fp32_acc", "use_attn_tp_group"),
         ),
         callers.residual_rmsnorm,
-        (_uses(f"{_LAYERS}.layernorm", "_forward_with_allreduce_fusion", _NORM, _FUSION),),
+        (using(f"{_LAYERS}.layernorm", "_forward_with_allreduce_fusion", _NORM, _FUSION),),
         is_traced=True,
     ),
     Patch(
-        _exactly(
+        exactly(
             _FUSION,
             "can_use_flashinfer_allreduce",
             *("input_", "use_attn_tp_group", "expected_world_size", "expected_group_key"),
         ),
         callers.can_use_all_reduce,
         (
-            _uses(
+            using(
                 _GROUPS,
                 "GroupCoordinator._can_use_flashinfer_allreduce",
                 *("can_use_flashinfer_allreduce", "_fi_workspace_hint", _FUSION),
@@ -57,23 +48,23 @@ IN_SCHEDULERS = (
         is_traced=True,
     ),
     Patch(
-        _exactly(_FUSION, "flashinfer_allreduce", "input_", "use_attn_tp_group"),
+        exactly(_FUSION, "flashinfer_allreduce", "input_", "use_attn_tp_group"),
         callers.all_reduce,
-        (_uses(_GROUPS, "GroupCoordinator._flashinfer_allreduce", _FUSION),),
+        (using(_GROUPS, "GroupCoordinator._flashinfer_allreduce", _FUSION),),
     ),
     Patch(Expectation(_FUSION, "pre_initialize_workspaces"), callers.pre_initialize_workspaces),
     Patch(
-        _exactly(
+        exactly(
             f"{_LAYERS}.flashinfer_mnnvl_cutedsl",
             _MOE_FUSION,
             *("hidden_size", "top_k", "max_m", "rms_epsilon", "weight_bias"),
             "include_shared_expert",
         ),
         callers.make_moe_fusion,
-        (_uses(f"{_BOUNDARY}.fusions.cutedsl", "CuteDSLWorkspace.prepare", _MOE_FUSION),),
+        (using(f"{_BOUNDARY}.fusions.cutedsl", "CuteDSLWorkspace.prepare", _MOE_FUSION),),
     ),
     Patch(
-        _uses(
+        using(
             f"{_LAYERS}.attention.flashinfer_backend",
             "fast_prefill_plan",
             *("_pin_memory_int_workspace_buffer", "_int_workspace_buffer"),
@@ -81,7 +72,7 @@ IN_SCHEDULERS = (
         staging.fast_prefill_plan,
     ),
     Patch(
-        _exactly(f"{_MANAGERS}.scheduler", "Scheduler.run_event_loop", "self"), steps.run_event_loop
+        exactly(f"{_MANAGERS}.scheduler", "Scheduler.run_event_loop", "self"), steps.run_event_loop
     ),
     *(
         Patch(Expectation(f"{_MANAGERS}.scheduler", f"Scheduler.{name}"), steps.guard_step)

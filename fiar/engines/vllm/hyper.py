@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
+from vllm.config import get_current_vllm_config
 from vllm.distributed import tensor_model_parallel_all_reduce
 
 from fiar.engines.vllm import worker
@@ -34,7 +35,7 @@ class Unsummed:
 
     def try_mix(self, streams: Tensor, post: Tensor, comb: Tensor) -> Tensor | None:
         """The new streams, or None if the sum and vLLM's own mix are the better route."""
-        x, step, live = self.part, HyperConnection(streams, post, comb), _mixing_workspace()
+        x, step, live = self.part, HyperConnection(streams, post, comb), mixing_workspace()
         if (
             self.mixed is None
             and live is not None
@@ -46,7 +47,7 @@ class Unsummed:
         return self.mixed
 
 
-def _mixing_workspace() -> WorkspaceProxy | None:
+def mixing_workspace() -> WorkspaceProxy | None:
     live = worker.workspace()
     if live is None or worker.attachment().deployment.batch_invariant:  # routes go by size
         return None
@@ -54,24 +55,36 @@ def _mixing_workspace() -> WorkspaceProxy | None:
     return live if has_mix else None
 
 
-def init_layer(original: Any, layer: Any, *args: Any, **kwargs: Any) -> None:
-    """Makes V4's attention and MoE leave their sums, by the switches that V4.1 uses for that."""
+def may_leave_a_layer() -> bool:
+    """One offloader hands a layer's output to a torch operator, which takes only a tensor."""
     from vllm.model_executor.offloader import PrefetchOffloader, get_offloader
 
+    return not isinstance(get_offloader(), PrefetchOffloader)
+
+
+def mix_is_apart(streams: Tensor) -> bool:
+    """For few tokens, vLLM has one kernel for the mix and the next sublayer's projection."""
+    from vllm.model_executor.kernels.mhc import tilelang_kernels
+
+    tokens, count, hidden = streams.shape
+    return tilelang_kernels.mhc_fused_post_pre_split_config(tokens, hidden, count) is None
+
+
+def init_layer(original: Any, layer: Any, *args: Any, **kwargs: Any) -> None:
+    """Makes V4's attention and MoE leave their sums, by the switches that V4.1 uses for that."""
     original(*args, **kwargs)
-    if layer.use_sequence_parallel or _mixing_workspace() is None:
+    if layer.use_sequence_parallel or mixing_workspace() is None:
         return
     layer.attn.wo_b.reduce_results = False
-    layer.attn.register_forward_hook(_mark)
+    layer.attn.register_forward_hook(mark_unsummed)
     moe = layer.ffn.experts.moe_config
     may_sum_itself = moe.moe_parallel_config.use_all2all_kernels
-    # That offloader hands a layer's output to a torch operator, which takes only a tensor.
-    if not may_sum_itself and not isinstance(get_offloader(), PrefetchOffloader):
+    if not may_sum_itself and may_leave_a_layer():
         moe.skip_final_all_reduce = True
-        layer.ffn.register_forward_hook(_mark)
+        layer.ffn.register_forward_hook(mark_unsummed)
 
 
-def _mark(module: Any, inputs: Any, output: Tensor) -> Unsummed:
+def mark_unsummed(module: Any, inputs: Any, output: Tensor) -> Unsummed:
     return Unsummed(output)
 
 
@@ -85,14 +98,12 @@ def mix(original: Any, x: Any, residual: Tensor, post: Tensor, comb: Tensor) -> 
 def mix_and_project(
     original: Any, x: Any, residual: Tensor, post: Tensor, comb: Tensor, *args: Any, **kwargs: Any
 ) -> tuple[Tensor, ...]:
-    """The mix, then the next sublayer's projection. For few tokens vLLM has one kernel for both."""
-    from vllm.model_executor.kernels.mhc import tilelang, tilelang_kernels
+    """The mix, then the next sublayer's projection."""
+    from vllm.model_executor.kernels.mhc import tilelang
 
     if not isinstance(x, Unsummed):
         return original(x, residual, post, comb, *args, **kwargs)
-    tokens, count, hidden = residual.shape
-    is_apart = tilelang_kernels.mhc_fused_post_pre_split_config(tokens, hidden, count) is None
-    mixed = x.try_mix(residual, post, comb) if is_apart else x.mixed
+    mixed = x.try_mix(residual, post, comb) if mix_is_apart(residual) else x.mixed
     if mixed is None:
         return original(x.total, residual, post, comb, *args, **kwargs)
     kwargs.pop("tile_n", None)
@@ -100,17 +111,13 @@ def mix_and_project(
 
 
 def init_v41(original: Any, model: Any, *args: Any, **kwargs: Any) -> None:
-    """Moves the sums to the mixes, as vLLM does on Blackwell only for its own kernel."""
+    """Moves the sums to the mixes, as vLLM does only for its own kernel."""
     original(*args, **kwargs)
-    layers = model.layers[model.start_layer : model.end_layer]
-    if (
-        _mixing_workspace() is None
-        or model.parallel_config.enable_expert_parallel  # a sum may then be made elsewhere
-        or any(each.mhc_stream is None or each.ampere_mhc for each in layers)
-    ):
+    may_sum_elsewhere = get_current_vllm_config().parallel_config.enable_expert_parallel
+    if may_sum_elsewhere or mixing_workspace() is None:
         return
     model.fuse_mhc_all_reduce = True
-    for layer in layers:
+    for layer in (each for each in model.layers if hasattr(each, "ffn")):  # those of this stage
         layer.fuse_mhc_all_reduce = layer.ffn.experts.moe_config.skip_final_all_reduce = True
         layer.attn.wo_b.reduce_results = False
 
@@ -129,7 +136,8 @@ def mix_and_project_v41(
     **kwargs: Any,
 ) -> tuple[Tensor, ...]:
     """V4.1's mix between sublayers."""
-    project = _projection_apart(len(residual), stream) if reduce_results else None
+    norm = kwargs.get("pre_mix"), kwargs.get("norm_weight")
+    project = _projection_apart(x, residual, *norm, capture_aux, stream) if reduce_results else None
     if project and (mixed := Unsummed(x).try_mix(residual, post, comb)) is not None:
         aux = mixed.mean(dim=1) if capture_aux else x.new_empty(0, x.shape[1])
         return mixed, *project(mixed, *args, **kwargs), aux
@@ -137,14 +145,25 @@ def mix_and_project_v41(
     return original(x, residual, post, comb, *args, boundary_weight=boundary_weight, **kwargs)
 
 
-def _projection_apart(tokens: int, stream: Any) -> Callable[..., tuple[Tensor, ...]] | None:
+def _projection_apart(
+    x: Any,
+    residual: Tensor,
+    pre_mix: Tensor | None,
+    norm_weight: Tensor | None,
+    capture_aux: bool,
+    stream: Any,
+) -> Callable[..., tuple[Tensor, ...]] | None:
     """What follows V4.1's mix where that is a kernel apart: in small graphs on Blackwell, which
-    project on a side stream, and in large batches on Hopper."""
+    project on a side stream, and in large batches, but for Mega-mHC's and those on Ampere."""
     from vllm.models.deepseek_v41.nvidia.ops import mhc
-    from vllm.models.deepseek_v41.nvidia.specialized_decode import hopper
 
     if stream is None:
-        is_apart = tokens > mhc.ampere_mhc_max_tokens() and hopper.is_hopper()
+        is_apart = (
+            len(residual) > mhc.ampere_mhc_max_tokens()
+            and mix_is_apart(residual)
+            and not mhc.ampere_projection_splits()
+            and not mhc.can_use_mega_mhc(x, residual, pre_mix, norm_weight, capture_aux)
+        )
         return mhc.mhc_pre_delayed_tilelang if is_apart else None
     has_own_kernel = mhc.mhc_all_reduce_ready() or mhc.use_ampere_mhc()
     return None if has_own_kernel else functools.partial(mhc.mhc_pre_delayed_overlap, stream=stream)

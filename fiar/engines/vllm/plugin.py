@@ -1,26 +1,24 @@
-"""Every name that the plugin patches, and what it expects of each."""
+"""Installs the plugin: the names that it patches, and what it expects of each."""
 
 from typing import Any
 
-import vllm
 from vllm.config import get_current_vllm_config
 from vllm.distributed import get_tp_group
 from vllm.v1.worker.worker_base import WorkerWrapperBase
 
 from fiar.engines.fusion_calls import allreduce_fusion
-from fiar.engines.patching import Expectation, Patch, apply, apply_on_import
+from fiar.engines.patching import Expectation, Patch, apply, apply_on_import, exactly, using
 from fiar.engines.settings import given_variables, read_settings
 from fiar.engines.vllm import (
     attention,
     callers,
     compilation,
     front_end,
-    hyper,
-    moe_finalize,
     steps,
     worker,
 )
 from fiar.engines.vllm.deployment import describe
+from fiar.engines.vllm.moe_patches import IN_MOE_MODELS
 from fiar.engines.vllm.quant_pass import fuse_quantisers
 from fiar.engines.vllm.release import VLLM
 from fiar.engines.vllm.reshapes import clear_reshapes
@@ -32,9 +30,6 @@ _WORKER = "vllm.v1.worker.worker_base"
 _EAGER = worker.EAGER_MODULE
 _COMMUNICATOR = "vllm.distributed.device_communicators.cuda_communicator"
 _PASS = "vllm.compilation.passes.fusion.allreduce_rms_fusion"
-_MINIMAX = "vllm.models.minimax_m3.nvidia"
-_V4, _V41 = "vllm.models.deepseek_v4.nvidia", "vllm.models.deepseek_v41.nvidia"
-_MHC = "vllm.model_executor.kernels.mhc"
 
 
 def install() -> None:
@@ -84,36 +79,28 @@ def _join(group: Any, config: Any) -> None:
     worker.attach(group, config)
 
 
-def _exactly(module: str, name: str, *parameters: str, uses: tuple[str, ...] = ()) -> Expectation:
-    return Expectation(module, name, parameters, uses, takes_no_more=True)
-
-
-def _uses(module: str, name: str, *names: str) -> Expectation:
-    return Expectation(module, name, uses=names)
-
-
 IN_EVERY_PROCESS = (
     Patch(
-        _exactly(
+        exactly(
             _CONFIG,
             "VllmConfig._set_compile_ranges",
             "self",
             uses=("fuse_allreduce_rms", "compile_ranges_endpoints"),
         ),
         _set_compile_ranges,
-        (_uses(_CONFIG, "VllmConfig.__post_init__", "_set_compile_ranges"),),
+        (using(_CONFIG, "VllmConfig.__post_init__", "_set_compile_ranges"),),
     ),
     Patch(
-        _exactly(_CONFIG, "VllmConfig._set_config_default", "self", "config_obj", "key", "value"),
+        exactly(_CONFIG, "VllmConfig._set_config_default", "self", "config_obj", "key", "value"),
         compilation.fuse_under_batch_invariance,
     ),
     Patch(
         Expectation(_GROUPS, "init_model_parallel_group", ("group_name",)),
         _create_group,
-        (_uses(_GROUPS, "initialize_model_parallel", "init_model_parallel_group", "tp"),),
+        (using(_GROUPS, "initialize_model_parallel", "init_model_parallel_group", "tp"),),
     ),
     Patch(
-        _exactly(_WORKER, "WorkerWrapperBase.init_device", "self"),
+        exactly(_WORKER, "WorkerWrapperBase.init_device", "self"),
         _init_device,
         (
             Expectation(_WORKER, "WorkerWrapperBase.execute_model"),
@@ -123,7 +110,7 @@ IN_EVERY_PROCESS = (
 )
 
 IN_API_SERVERS = Patch(
-    _exactly("vllm.v1.engine.async_llm", "AsyncLLM.do_log_stats", "self"),
+    exactly("vllm.v1.engine.async_llm", "AsyncLLM.do_log_stats", "self"),
     front_end.log_stats,
     (Expectation("vllm.v1.engine.core_client", "AsyncMPClient._call_utility_async", ("engine",)),),
 )
@@ -134,26 +121,26 @@ IN_WORKERS = (
         Expectation(_EAGER, "_create_workspace"),
         worker.create_workspace,
         (
-            _uses(_EAGER, "get_fi_ar_workspace", "_create_workspace", "_fi_ar_workspace"),
-            _uses(_EAGER, "get_fi_ar_quant_workspace", "_fi_ar_quant_workspace"),
-            _uses(_EAGER, "_fi_ar_workspaces_for_group", "_fi_ar_workspace_groups"),
-            _uses(_EAGER, "destroy_fi_ar_workspace", "destroy"),
+            using(_EAGER, "get_fi_ar_workspace", "_create_workspace", "_fi_ar_workspace"),
+            using(_EAGER, "get_fi_ar_quant_workspace", "_fi_ar_quant_workspace"),
+            using(_EAGER, "_fi_ar_workspaces_for_group", "_fi_ar_workspace_groups"),
+            using(_EAGER, "destroy_fi_ar_workspace", "destroy"),
         ),
     ),
     Patch(
-        _exactly(_EAGER, "FlashInferAllReduce.should_use_fi_ar", "self", "input_tensor"),
+        exactly(_EAGER, "FlashInferAllReduce.should_use_fi_ar", "self", "input_tensor"),
         callers.should_use_fi_ar,
         (
-            _uses(_EAGER, "FlashInferAllReduce.__init__", "max_workspace_size", "disabled"),
-            _uses(_COMMUNICATOR, "CudaCommunicator.all_reduce", "fi_ar_comm", "should_use_fi_ar"),
+            using(_EAGER, "FlashInferAllReduce.__init__", "max_workspace_size", "disabled"),
+            using(_COMMUNICATOR, "CudaCommunicator.all_reduce", "fi_ar_comm", "should_use_fi_ar"),
         ),
     ),
     Patch(
-        _exactly(_EAGER, "FlashInferAllReduce.all_reduce", "self", "input_tensor"),
+        exactly(_EAGER, "FlashInferAllReduce.all_reduce", "self", "input_tensor"),
         callers.all_reduce,
     ),
     Patch(
-        _exactly(
+        exactly(
             _PASS,
             "AllReduceFusionPass.__init__",
             *("self", "config"),
@@ -164,15 +151,15 @@ IN_WORKERS = (
         ),
         compilation.init_pass,
         (
-            _uses(_PASS, "AllReduceFusionPass.is_applicable_for_range", "max_token_num"),
-            _uses(
+            using(_PASS, "AllReduceFusionPass.is_applicable_for_range", "max_token_num"),
+            using(
                 _PASS,
                 "FlashInferFusedAllReduceParams.get_trtllm_fused_allreduce_kwargs",
                 "max_token_num",
             ),
         ),
     ),
-    Patch(_exactly(_PASS, "AllReduceFusionPass.__call__", "self", "graph"), fuse_quantisers),
+    Patch(exactly(_PASS, "AllReduceFusionPass.__call__", "self", "graph"), fuse_quantisers),
     Patch(Expectation(_PASS, "AllReduceFusionPass.__del__"), compilation.leave_workspace),
     Patch(
         Expectation(
@@ -182,7 +169,7 @@ IN_WORKERS = (
         ),
         allreduce_fusion,
         (
-            _uses(
+            using(
                 _PASS,
                 "call_trtllm_fused_allreduce_norm",
                 *("flashinfer_comm", "allreduce_fusion", "get_fi_ar_workspace"),
@@ -193,7 +180,7 @@ IN_WORKERS = (
 
 IN_SOME_MODELS = (
     *(
-        Patch(_exactly(module, name, "hidden_states", "tp_size"), hook)
+        Patch(exactly(module, name, "hidden_states", "tp_size"), hook)
         for module, name, hook in (
             (
                 "vllm.model_executor.layers.fused_allreduce_gemma_rms_norm",
@@ -213,7 +200,7 @@ IN_SOME_MODELS = (
         )
     ),
     Patch(
-        _exactly(
+        exactly(
             "vllm.compilation.passes.fusion.add_rms_fusion",
             "AddRMSNormFusionPass.__call__",
             *("self", "graph"),
@@ -221,122 +208,6 @@ IN_SOME_MODELS = (
         clear_reshapes,
     ),
 )
-
-_MIX = "x", "residual", "post_layer_mix", "comb_res_mix"
-_PROJECTION = (
-    *("fn", "hc_scale", "hc_base", "rms_eps", "hc_pre_eps", "hc_sinkhorn_eps"),
-    *("hc_post_mult_value", "sinkhorn_repeat"),
-)
-_NORM = "norm_weight", "norm_eps"
-_FINALIZE = "finalize_allreduce_gemma_rms_norm_mxfp8"
-_MIX_AND_PROJECT = "mhc_fused_post_pre_tilelang", "mhc_fused_post_pre_tilelang_reuse_residual"
-_SKIPS_ITS_SUM = _uses(
-    "vllm.model_executor.layers.fused_moe.runner.moe_runner",
-    *("MoERunner._maybe_reduce_final_output", "skip_final_all_reduce"),
-)
-
-IN_MOE_MODELS: tuple[Patch, ...] = (
-    Patch(
-        _exactly(
-            f"{_MINIMAX}.ops.finalize_allreduce_norm", _FINALIZE, "moe_output", "residual", *_NORM
-        ),
-        moe_finalize.finalize,
-        (_uses(f"{_MINIMAX}.model", "MiniMaxM3DecoderLayer.forward_input_norm", _FINALIZE),),
-    ),
-    Patch(
-        _uses(
-            f"{_V4}.model",
-            "DeepseekV4DecoderLayer.__init__",
-            "use_sequence_parallel",
-            "wo_b",
-            "reduce_results",
-        ),
-        hyper.init_layer,
-        (
-            _uses(
-                f"{_V4}.model", "DeepseekV4DecoderLayer.forward", "attn", "ffn", *_MIX_AND_PROJECT
-            ),
-            _SKIPS_ITS_SUM,
-        ),
-    ),
-    *(
-        Patch(
-            _exactly(f"{_V4}.model", name, *_MIX, *_PROJECTION, "n_splits", "tile_n", *_NORM),
-            hyper.mix_and_project,
-            (
-                _exactly(
-                    f"{_MHC}.tilelang",
-                    "mhc_pre_tilelang",
-                    "residual",
-                    *_PROJECTION,
-                    "n_splits",
-                    *_NORM,
-                ),
-                _uses(
-                    f"{_MHC}.tilelang",
-                    "_mhc_fused_post_pre_tilelang_impl",
-                    "mhc_fused_post_pre_split_config",
-                ),
-            ),
-        )
-        for name in _MIX_AND_PROJECT
-    ),
-    *(
-        Patch(_exactly(module, "mhc_post_tilelang", *_MIX), hyper.mix)
-        for module in (
-            f"{_V4}.model",
-            f"{_V4}.mtp",
-            f"{_V4}.dspark",
-            f"{_V41}.model",
-            f"{_V41}.dspark",
-        )
-    ),
-    *(
-        Patch(
-            _exactly(module, "boundary_all_reduce", "x", uses=("_ampere_all_reduce",)),
-            hyper.defer_sum,
-        )
-        for module in (f"{_V41}.model", f"{_V41}.dspark")
-    ),
-    Patch(
-        _uses(f"{_V41}.model", "DeepseekV4Model.__init__", "fuse_mhc_all_reduce"),
-        hyper.init_v41,
-        (
-            _uses(
-                f"{_V41}.model",
-                *("DeepseekV4DecoderLayer.__init__", "fuse_mhc_all_reduce", "reduce_results"),
-                *("mhc_stream", "ampere_mhc", "wo_b"),
-            ),
-            _SKIPS_ITS_SUM,
-        ),
-    ),
-    Patch(
-        _exactly(
-            f"{_V41}.model",
-            *("mhc_shifted_post_pre", *_MIX, *_PROJECTION, "pre_mix", *_NORM),
-            *("capture_aux", "stream", "reduce_results", "boundary_weight"),
-            uses=("mhc_post_tilelang", "mhc_pre_delayed_overlap"),
-        ),
-        hyper.mix_and_project_v41,
-        (
-            Expectation(f"{_V41}.ops.mhc", "mhc_all_reduce_ready"),
-            Expectation(f"{_V41}.ops.mhc", "use_ampere_mhc"),
-            Expectation(f"{_V41}.ops.mhc", "ampere_mhc_max_tokens"),
-            Expectation(f"{_V41}.ops.mhc", "mhc_pre_delayed_tilelang", ("pre_mix", *_NORM)),
-            Expectation(f"{_V41}.specialized_decode.hopper", "is_hopper"),
-        ),
-    ),
-    Patch(
-        _exactly(
-            f"{_V41}.specialized_decode.boundary.boundary",
-            *("Boundaries.post_only", "self", "state", "fuse_partial"),
-            uses=("pending", "residual", "post", "comb", "mhc_post_tilelang"),
-        ),
-        hyper.mix_at_boundary,
-    ),
-)
-if vllm.__version_tuple__[:2] < (0, 35):  # which have some of these modules, in other shapes
-    IN_MOE_MODELS = ()
 
 PATCHED_NAMES = (
     *(

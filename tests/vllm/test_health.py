@@ -9,8 +9,8 @@ import pytest
 
 from tests.vllm import calls
 from tests.vllm.calls import EAGER_ON, ON
+from tests.vllm.device import RELEASE, models
 from tests.vllm.device import host as hosts
-from tests.vllm.device import models
 
 SMALL = {"hidden": 256, "tp": 2, "max_tokens": 64}
 HOST = ON | EAGER_ON | {"FIAR_BACKEND": "host"}
@@ -210,7 +210,9 @@ def serve():
 
 @pytest.mark.extended
 def test_a_server_shows_a_slow_rank_in_its_metrics_and_stops_for_a_stalled_one(host):
-    pages, good_tokens, bad_outputs = host.run(serve, env=HOST)
+    # Before 0.29, the V2 runner needs pinned memory, which the stand-in lacks.
+    runner = {"VLLM_USE_V2_MODEL_RUNNER": "0"} if RELEASE < (0, 29) else {}
+    pages, good_tokens, bad_outputs = host.run(serve, env=HOST | runner)
     assert (good_tokens, bad_outputs) == (4, 0)
     assert re.search(f"Worker failed with error '{NAMED}", host.log)
 

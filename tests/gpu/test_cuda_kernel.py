@@ -10,6 +10,7 @@ import torch
 
 from fiar import PeerError
 from fiar.backends.cuda_launcher import initialise
+from fiar.backends.cuda_variants import load_launcher
 from fiar.backends.streams import capture
 from fiar.bench.graphs import replay_us
 from fiar.bench.launches import bind_call
@@ -102,6 +103,33 @@ def test_a_rank_that_never_launches_is_named_and_the_gpu_stays_usable(strategy, 
     again = Step(local_ranks(8), problems[0], strategy)
     run([again])
     again.assert_right()
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
+@pytest.mark.parametrize("lag_cycles", [8_000, 200_000])  # a sampled wait, and a long one
+def test_a_rank_that_lags_in_every_call_is_counted_for_its_lag(strategy, lag_cycles):
+    """It needs the GPU to itself: another process's turn would count as part of the lag."""
+    local, streams, calls = local_ranks(3), rank_streams()[:3], 310
+    step = Step(local, Problem.make(3, 2, 7168, torch.bfloat16), strategy)
+    run([step])
+
+    def lag():
+        torch.cuda._sleep(lag_cycles)
+
+    def make_calls(rank):
+        for _ in range(calls):
+            if rank == 1:
+                lag()
+            step.launch(rank)
+
+    lags = capture(lambda: [lag() for _ in range(calls)], streams[1])
+    graphs = [capture(partial(make_calls, r), each) for r, each in enumerate(streams)]
+    upload(local, [lags, *graphs])
+    lag_us = replay_us([lags], streams[1:2])
+    replay_us(graphs, streams)
+    counters = local.memory[0, 2 * BUFFER_BYTES + load_launcher().waits_offset_bytes() :]
+    for_0, for_1, for_2 = (counters[:24].view(torch.int64) / 1e3 / lag_us).tolist()
+    assert 0.4 < for_1 < 1.6 and max(for_0, for_2) < for_1 / 3
 
 
 def upload(local, graphs):

@@ -138,7 +138,7 @@ __device__ __forceinline__ void wait_for(const Workspace& space, const Call& cal
   uint64_t since_ns = 0;
 #pragma unroll 1
   for (uint32_t spins = 0; !all_arrived() && !progress.failed; ++spins) {
-    meanwhile();
+    meanwhile(spins);
     if (spins < 255) prefetch_piece(call, spins);
     if (spins % 256 != 255) continue;
     progress.failed = load_word(&space.control->failed);

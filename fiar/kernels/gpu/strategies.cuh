@@ -8,6 +8,9 @@
 namespace fiar {
 
 constexpr int kLineVectors = 8;  // in a line of L2
+// Nearly every call waits for the wire, and counting delays its next poll. So the first polls of a
+// wait are counted only in one call that stands for many: a prime, so that it moves over the layers.
+constexpr uint32_t kSampledPolls = 32, kCallsPerSample = 31;
 
 struct Exchange {
   const Workspace& space;
@@ -22,6 +25,7 @@ struct Exchange {
   template <typename T>
   __device__ __forceinline__ uint4 sum_ranks(const uint4* slots, uint32_t stride, bool is_scribe) const {
     constexpr int kBatch = kWorld < 8 ? kWorld : 8;  // polled together
+    const uint32_t uncounted_polls = progress.epoch % kCallsPerSample ? kSampledPolls : 0;
     Floats<T> total;
 #pragma unroll
     for (float& element : total.at) element = -0.0f;  // the identity of addition
@@ -45,9 +49,11 @@ struct Exchange {
         for (int i = 0; i < kBatch; ++i) ranks |= !arrived(values[i]) << i;
         return ranks;
       };
+      const auto first_missing = [&] { return first + __ffs(missing()) - 1; };
       uint32_t then_ns = 0;
-      wait_for(space, call, progress, all_arrived, [&] { return first + __ffs(missing()) - 1; }, [&] {
-        if (is_scribe) count_wait(first, missing(), then_ns);
+      wait_for(space, call, progress, all_arrived, first_missing, [&](uint32_t spins) {
+        if (!is_scribe || spins < uncounted_polls) return;
+        count_wait(first, missing(), then_ns, spins <= kSampledPolls ? kCallsPerSample : 1);
       });
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) {
@@ -57,11 +63,12 @@ struct Exchange {
     return progress.failed ? sentinels() : narrow(total);
   }
 
-  __device__ __forceinline__ void count_wait(int first, uint32_t missing, uint32_t& then_ns) const {
+  __device__ __forceinline__ void count_wait(int first, uint32_t missing, uint32_t& then_ns,
+                                             uint64_t weight) const {
     const uint32_t time_ns = now_ns();
 #pragma unroll 1
     for (; missing && then_ns; missing &= missing - 1) {
-      atomicAdd(&space.control->waited_ns[first + __ffs(missing) - 1], time_ns - then_ns);
+      atomicAdd(&space.control->waited_ns[first + __ffs(missing) - 1], (time_ns - then_ns) * weight);
     }
     then_ns = time_ns;
   }
@@ -152,7 +159,7 @@ struct TwoShot : Exchange {
     if (arrived(sum) && !progress.failed && kSimulatedWireNs == 0) return sum;
     wait_for(
         space, call, progress, [&] { return arrived(sum = peek(index)) && has_crossed(progress, 2); },
-        [&] { return owner(index); }, [] {});
+        [&] { return owner(index); }, [](uint32_t) {});
     return progress.failed ? sentinels() : sum;
   }
 

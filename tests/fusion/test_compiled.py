@@ -15,8 +15,14 @@ from tests.support.ranks import run_ranks
 HIDDEN = 512
 
 
+def skip_the_cache():
+    """A hit has no report. A rank's environment is set too late: torch reads it on import."""
+    torch._inductor.config.fx_graph_cache = False
+
+
 def any_token_count(group, device):
     """One graph, with direct calls, rewritten ones and torch's own, for every route."""
+    skip_the_cache()
     block = Block(llama, operands(hidden=HIDDEN, device=device)[2], 0.25)
     demands = [fiar.Demand(HIDDEN, 8)]
     ar = fiar.AllReduce(
@@ -46,14 +52,14 @@ def any_token_count(group, device):
 
 
 @pytest.mark.extended
-def test_one_graph_serves_every_route_in_order(tmp_path):
+def test_one_graph_serves_every_route_in_order():
     reports = [fiar.fusion.Report(1, 1, ("not a sum",))]
-    env = {"TORCHINDUCTOR_FX_GRAPH_CACHE": "0"}
-    assert run_ranks(2, any_token_count, "cpu", env=env) == [(reports, 0)] * 2
+    assert run_ranks(2, any_token_count, "cpu") == [(reports, 0)] * 2
 
 
 def several_layers(group):
     """Ranks differ in their biases too, so a bias added before the sum would show."""
+    skip_the_cache()
     matrix = torch.eye(64, dtype=torch.bfloat16).flip(0)
 
     def model(x, residual, weight):
@@ -78,7 +84,7 @@ def several_layers(group):
 
 @pytest.mark.release
 def test_biases_reshapes_fp32_and_prefetch_survive_code_generation():
-    results = run_ranks(2, several_layers, env={"TORCHINDUCTOR_FX_GRAPH_CACHE": "0"})
+    results = run_ranks(2, several_layers)
     assert results == [([fiar.fusion.Report(fused=4, prefetched=1)], 8)] * 2
 
 
@@ -100,6 +106,7 @@ def test_the_pass_is_part_of_the_cache_key(tmp_path):
 
 
 def in_cuda_graphs(group):
+    skip_the_cache()
     block = Block(llama, operands(hidden=HIDDEN, device="cuda")[2], 0.25)
     with fiar.AllReduce(group, [fiar.Demand(HIDDEN, 8)]) as ar, torch.no_grad():
 
@@ -122,5 +129,5 @@ def in_cuda_graphs(group):
 
 @pytest.mark.gpu
 def test_on_a_gpu():
-    env = {"TORCHINDUCTOR_FX_GRAPH_CACHE": "0", "TORCHINDUCTOR_COMPILE_THREADS": "1"}
+    env = {"TORCHINDUCTOR_COMPILE_THREADS": "1"}
     assert run_ranks(2, in_cuda_graphs, device="cuda", env=env) == [(True, 1)] * 2

@@ -20,6 +20,7 @@ from fiar.eager.eligibility import name_of, why_not_ours
 from fiar.errors import UsageError
 
 _FUNCTIONAL = torch.ops._c10d_functional.all_reduce.default
+_TORCHS_KERNEL = torch.DispatchKey.CompositeExplicitAutograd
 _MAX_CACHED_SHAPES = 4096
 _active: list["Redirection"] = []
 _hooks = ExitStack()
@@ -113,14 +114,15 @@ def _hook_process_groups() -> None:
 def _hook_functional_collectives() -> None:
     """Beneath autograd, so gradients stay torch's business."""
     library = torch.library.Library("_c10d_functional", "IMPL")
-    original = torch.library.get_kernel(_FUNCTIONAL, "CPU")  # one kernel serves all devices
 
     @torch.compiler.disable
-    def all_reduce(keys: Any, tensor: Tensor, operation: str, group: Any) -> Tensor:
+    def all_reduce(tensor: Tensor, operation: str, group: Any) -> Tensor:
         if ar := _find_taker(tensor, operation, group):
             return ar.all_reduce(tensor.detach())
-        return original.call_boxed(keys, tensor, operation, group)
+        # Not by get_kernel(), whose call keeps the GIL. gloo's thread can want that while it holds
+        # the lock of its queue.
+        return _FUNCTIONAL._op_dk(_TORCHS_KERNEL, tensor, operation, group)
 
     for device_key in "CPU", "CUDA":
-        library.impl(_FUNCTIONAL, all_reduce, device_key, with_keyset=True)
+        library.impl(_FUNCTIONAL, all_reduce, device_key)
     _hooks.callback(library._destroy)

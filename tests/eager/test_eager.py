@@ -220,3 +220,16 @@ def failures():
 def test_case(failures, name):
     for own in failures:
         assert name not in own, own[name]
+
+
+def beside_gloos_thread(group):
+    with fiar.AllReduce(group, [fiar.Demand(64, 8)], device="cpu") as ar, fiar.eager.enable(ar):
+        for _ in range(300):
+            for _ in range(4):  # gloo's thread frees these, for which it takes the GIL
+                dist.all_reduce(torch.ones(1), async_op=True)
+            largest = collectives.all_reduce(torch.tensor([ar.rank]), "max", group) + 0
+    return largest.item()
+
+
+def test_a_call_left_to_torch_does_not_hold_the_gil_against_gloo():
+    assert run_ranks(2, beside_gloos_thread, timeout_s=60) == [1, 1]

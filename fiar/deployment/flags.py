@@ -69,6 +69,7 @@ class ServerFlag:
     help: str
     takes_several: bool = False  # numbers
     opposite: str | None = None
+    lookalike: str = ""  # another flag, to which older releases give the abbreviations of both
 
     @property
     def key(self) -> str:
@@ -171,7 +172,7 @@ def _find_flag(name: str, flags: Sequence[ServerFlag]) -> tuple[ServerFlag | Non
         full: (flag, full in flag.negations)
         for flag in flags
         for full in (flag.names[0], *flag.negations)
-        if full.startswith(name)
+        if full.startswith(name) and not flag.lookalike.startswith(name)
     }
     if len(longer) > 1:
         raise UsageError(f"{name} could be any of {', '.join(longer)}")

@@ -58,6 +58,7 @@ FLAGS = (
         read_truth,
         "Without it, a batch holds a whole prompt.",
         opposite="--disable-chunked-prefill",
+        lookalike="--disable-chunked-mm-input",
     ),
     _flag(
         "--performance-mode",
@@ -75,8 +76,9 @@ FLAGS = (
         read_truth,
         "The plugin then takes FlashInfer's backends.",
         opposite="--disable-sleep-mode",
+        lookalike="--disable-sliding-window",
     ),
     _flag("--enable-dbo", read_truth, "Not modelled.", opposite="--disable-dbo"),
     _flag("--additional-config", read_object, "Its decode_backend is --monokernel."),
-    _flag("--monokernel", read_truth, "Not modelled."),
+    _flag("--monokernel", read_truth, "Not modelled.", lookalike="--no-mm-encoder-only"),
 )

@@ -45,8 +45,8 @@ def state_for_a_drafter(original: Any, model: Any, x: Any, *operands: Any) -> Te
 
     if not isinstance(x, hyper.Unsummed):
         return original(x, *operands)
-    mixed = x.try_mix(*operands)
-    return original(x.total, *operands) if mixed is None else hc_contract(mixed, mixed.shape[1])
+    mixed = hyper.mix(model._aux_post_op, x, *operands)
+    return hc_contract(mixed, mixed.shape[1])
 
 
 def mix_and_project(

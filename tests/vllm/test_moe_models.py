@@ -5,6 +5,7 @@ has no kernel for these steps, and on one that stands in for `cuda`.
 """
 
 import importlib
+import itertools
 import os
 from collections import Counter
 from contextlib import ExitStack, contextmanager
@@ -59,7 +60,7 @@ def counts_of(scenario):
     if scenario is v41_on_hopper:
         return 48, 49
     if scenario in GUARDED:
-        return (MANY,)
+        return (16, MANY) if scenario is v41_all_to_all else (MANY,)
     return (1, FEW, MANY, TOO_MANY)[: 3 if V4.get(scenario, 0) > 2 else 4]  # those are slow
 
 
@@ -191,11 +192,13 @@ V41_OPS = "models.deepseek_v41.nvidia.ops.mhc"
 
 def v41_on_hopper(rank, tokens, _):
     """Without vLLM's own fused all-reduce, as below TP8."""
+    from vllm.models.deepseek_v41.nvidia.ops import mhc
+
     return deployed(
         rank,
         tokens,
         ("models.deepseek_v41.nvidia.model.supports_mhc_overlap", lambda _: False),
-        (f"{V41_OPS}.ampere_mhc_max_tokens", lambda: 48),
+        (f"{V41_OPS}.ampere_mhc_max_tokens", lambda: mhc.SM90_MHC_MAX_TOKENS),
         (f"{V41_OPS}._ampere_mhc", lambda *_: False),  # kernels that need the GPU
         ("models.deepseek_v41.nvidia.model.supports_ampere_mhc_overlap", lambda _: False),
         ("models.deepseek_v41.nvidia.model.prepare_ampere_mhc", lambda _: None),
@@ -482,8 +485,8 @@ GUARDED = {  # by how many of their six mixes may join a sum
 
 @pytest.mark.parametrize("scenario", GUARDED)
 def test_a_sum_is_deferred_only_where_the_mix_is_next_to_need_it(seen, scenario):
-    [tokens] = counts_of(scenario)
-    for stock, own in zip(seen["stock"], seen["fused"], strict=True):
+    ranks = zip(seen["stock"], seen["fused"], strict=True)
+    for (stock, own), tokens in itertools.product(ranks, counts_of(scenario)):
         results = own[scenario, tokens].result, stock[scenario, tokens].result
         torch.testing.assert_close(*results, rtol=2**-6, atol=2**-7)
         assert own[scenario, tokens].calls["hyper"] == GUARDED[scenario]

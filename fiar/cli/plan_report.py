@@ -82,7 +82,7 @@ def _fusion(
 ) -> tuple[int | None, str | None]:
     if bound := deployment.fusion_token_bound():
         return bound, "pass"
-    tokens = deployment.tokens_within(deployment.limits.helper_bytes or 0, deployment.target.hidden)
+    tokens = deployment.hand_written_token_bound(deployment.target.hidden)
     if tokens and server.fuses_by_hand(release):
         return min(tokens, deployment.max_num_batched_tokens), "model"
     return None, None

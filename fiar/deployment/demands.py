@@ -136,6 +136,18 @@ class Deployment:
             return None  # a row's bits would depend on which side of the bound its batch falls
         return min(tokens, self.max_num_batched_tokens) or None
 
+    def hand_written_token_bound(self, hidden: int) -> int:
+        """The most tokens that a model's own code may fuse at this width."""
+        size_bytes = self.limits.helper_bytes or 0
+        # Not at a latent width: there Kimi K3 keeps this many rows of zeros in every layer.
+        widths = [each.hidden for each in (self.target, self.active_drafter) if each]
+        is_widened = bool(size_bytes) and self.widens_fusion and hidden in widths
+        if self.batch_invariant:  # every batch or none
+            return self.max_num_batched_tokens if is_widened else 0
+        if is_widened:
+            size_bytes = max(size_bytes, WIDE_FUSION_BYTES)
+        return self.tokens_within(size_bytes, hidden)
+
     def cutoff_bytes(self) -> int:
         """The router's cutoff. vLLM sends fiar no larger input."""
         drafter = self.active_drafter

@@ -66,7 +66,9 @@ def test_what_is_not_modelled_is_unknown(cli, plan, flags, own, config, reason):
 def test_models_that_fuse_in_their_own_code(cli, plan, name):
     config = {"architectures": [name], "text_config": {"hidden_size": 4096}}
     report = plan("-tp 8", config=config)
-    assert (report["fused_by"], report["fusion_tokens"]) == ("model", 128)
+    assert (report["fused_by"], report["fusion_tokens"]) == ("model", 4096)  # 32 MiB
+    limited = plan("-tp 8 -cc.pass_config.fi_allreduce_fusion_max_size_mb 4", config=config)
+    assert limited["fusion_tokens"] == 128  # vLLM's default, which that flag does not move
     assert "pass is off" not in plan("-tp 8", config=config, form=cli.text)
     assert plan("-tp 8", "--vllm-version", "0.27", config=config)["fused_by"] == "pass"
     compiled = plan("-tp 8", config=config, variables="VLLM_USE_BREAKABLE_CUDAGRAPH=0")

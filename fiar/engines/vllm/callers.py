@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 
-from fiar.deployment.demands import WIDE_FUSION_BYTES, Deployment
 from fiar.engines.traffic import CallKind
 from fiar.engines.vllm import worker
 from fiar.engines.workspace import WorkspaceProxy
@@ -42,7 +41,7 @@ def can_use_flashinfer(
         return False, 0
     if not live.takes(x):
         return False, 0
-    bound = _hand_written_token_bound(worker.attachment().deployment, x.shape[1])
+    bound = worker.attachment().deployment.hand_written_token_bound(x.shape[1])
     return (True, bound) if len(x) <= bound else (False, 0)
 
 
@@ -51,15 +50,3 @@ def get_quant_workspace(
 ) -> WorkspaceProxy | None:
     fuses, _ = can_use_flashinfer(original, hidden_states, tp_size)
     return worker.workspace() if fuses else None
-
-
-def _hand_written_token_bound(deployment: Deployment, hidden: int) -> int:
-    size_bytes = deployment.limits.helper_bytes or 0
-    # Not at a latent width: there Kimi K3 keeps this many rows of zeros in every layer.
-    models = deployment.target, deployment.active_drafter
-    is_widened = deployment.widens_fusion and any(each and each.hidden == hidden for each in models)
-    if deployment.batch_invariant:  # every batch or none
-        return deployment.max_num_batched_tokens if size_bytes and is_widened else 0
-    if size_bytes and is_widened:
-        size_bytes = max(size_bytes, WIDE_FUSION_BYTES)
-    return deployment.tokens_within(size_bytes, hidden)

@@ -35,6 +35,7 @@ if [[ $version == *"Open MPI"* || $version == *OpenRTE* ]]; then
   for name in $(compgen -e); do
     case $name in
       PATH | LD_LIBRARY_PATH | PYTHONPATH | CXX | CUDA_HOME) exported+=(-x "$name") ;;
+      MASTER_ADDR | MASTER_PORT) exported+=(-x "$name") ;;
       FIAR_* | FLASHINFER_* | GLOO_* | MPI4PY_* | NCCL_* | TORCH_*) exported+=(-x "$name") ;;
     esac
   done

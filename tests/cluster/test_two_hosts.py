@@ -74,6 +74,15 @@ def test_open_mpi(hosts, tmp_path):
 
 
 @pytest.mark.release
+def test_open_mpi_meets_at_a_given_address(hosts, tmp_path):
+    command, variables = mpirun(hosts, "openmpi", jobs.scenario("world", tmp_path), tmp_path)
+    address = {"MASTER_ADDR": ADDRESSES["node-a"], "MASTER_PORT": "29611"}
+    as_ssh = {"OMPI_MCA_plm_rsh_agent": f"env -u MASTER_ADDR -u MASTER_PORT {hosts.enter}"}
+    jobs.run(command, variables | address | as_ssh)
+    assert_right_by_the_collective(tmp_path)
+
+
+@pytest.mark.release
 def test_mpich(hosts, tmp_path):
     # Not run to its end: over UCX's TCP, MPICH 4.0 hangs in MPI_Finalize with or without fiar.
     with jobs.started(*mpirun(hosts, "mpich", jobs.scenario("world", tmp_path), tmp_path)) as job:

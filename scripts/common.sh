@@ -48,7 +48,7 @@ enter_environment() {
 # Everything that the default tests use. FlashInfer comes at the release that vLLM pins.
 enter_test_environment() {
     apt_install g++ openmpi-bin mpich iproute2 shellcheck
-    enter_environment .venv-test python3 --editable '.[test,vllm]' vllm==0.35.0
+    enter_environment .venv-test python3 --editable '.[test,vllm]' vllm==0.36.0
     use_packaged_nvcc_if_none
     install_sglang
 }

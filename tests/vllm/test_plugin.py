@@ -58,24 +58,22 @@ def functions_in_vllm_and_flashinfer():
     return {name: value for name, value in found.items() if type(value) in FUNCTIONS}
 
 
-def changed_by_the_plugin(with_moe_models):
+def changed_by_the_plugin():
     from vllm.plugins import load_general_plugins
 
     load_general_plugins()  # the stand-in's
     before = functions_in_vllm_and_flashinfer()
     os.environ.update(ON)
     register()
-    return hosts.on_ranks(calls.make_config(**SMALL), changed_since, before, with_moe_models)[0]
+    return hosts.on_ranks(calls.make_config(**SMALL), changed_since, before)[0]
 
 
-def changed_since(rank, before, with_moe_models):
+def changed_since(rank, before):
     from fiar.engines import patching
     from fiar.engines.vllm import attention, plugin
 
     listed = set(plugin.PATCHED_NAMES) - set(attention.PATCHED_NAMES)
-    moe_models = plugin.IN_MOE_MODELS if with_moe_models else ()  # which take seconds to import
-    listed -= {str(each.function) for each in plugin.IN_MOE_MODELS if each not in moe_models}
-    for patch in *plugin.IN_SOME_MODELS, *moe_models, plugin.IN_API_SERVERS:
+    for patch in *plugin.IN_SOME_MODELS, plugin.IN_API_SERVERS:
         try:
             importlib.import_module(patch.function.module)
         except ModuleNotFoundError:
@@ -96,9 +94,8 @@ def changed_since(rank, before, with_moe_models):
     return others - set(attention.PATCHED_NAMES), listed
 
 
-@pytest.mark.parametrize("with_moe_models", [False, calls.extended(True)])
-def test_the_list_of_patched_names_is_complete_and_documented(host, with_moe_models):
-    changed, listed = host.run(changed_by_the_plugin, with_moe_models)
+def test_the_list_of_patched_names_is_complete_and_documented(host):
+    changed, listed = host.run(changed_by_the_plugin)
     assert {name for name in changed if name not in listed} <= {
         "vllm.distributed.init_model_parallel_group"  # the same function, imported afterwards
     }

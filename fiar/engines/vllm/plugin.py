@@ -18,7 +18,6 @@ from fiar.engines.vllm import (
     worker,
 )
 from fiar.engines.vllm.deployment import describe
-from fiar.engines.vllm.moe_patches import IN_MOE_MODELS
 from fiar.engines.vllm.quant_pass import fuse_quantisers
 from fiar.engines.vllm.release import VLLM
 from fiar.engines.vllm.reshapes import clear_reshapes
@@ -71,7 +70,7 @@ def _join(group: Any, config: Any) -> None:
     if group.world_size > 1:
         worker.check_peers(group, config)
         apply(VLLM, IN_WORKERS)
-        for patch in IN_SOME_MODELS + IN_MOE_MODELS:
+        for patch in IN_SOME_MODELS:
             apply_on_import(VLLM, patch)
     if group.rank_in_group == 0:
         fixes = "; ".join(map(": ".join, attention.install().items()))
@@ -210,10 +209,7 @@ IN_SOME_MODELS = (
 )
 
 PATCHED_NAMES = (
-    *(
-        str(patch.function)
-        for patch in IN_EVERY_PROCESS + IN_WORKERS + IN_SOME_MODELS + IN_MOE_MODELS
-    ),
+    *(str(patch.function) for patch in IN_EVERY_PROCESS + IN_WORKERS + IN_SOME_MODELS),
     str(IN_API_SERVERS.function),
     f"{_WORKER}.WorkerWrapperBase.fiar_stats",
     f"{_WORKER}.WorkerWrapperBase.fiar_health",

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from fiar.capacity.layouts import BACKEND_NAMES
+from fiar.capacity.route import COLLECTIVE
 from fiar.capacity.units import MAX_BYTES, MIB
 from fiar.errors import UsageError
 from fiar.files import read_file, write_json
@@ -20,6 +21,11 @@ class Tuning:
     backend: str
     oneshot_limit_bytes: int | None = None  # None keeps the default
     cutoff_bytes: int | None = None
+
+    @property
+    def is_fallback_for_small_calls(self) -> bool:
+        """The fallback up to a cutoff of its own, past which the later entries serve."""
+        return self.backend == COLLECTIVE and self.cutoff_bytes is not None
 
 
 @dataclass(frozen=True)

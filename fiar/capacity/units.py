@@ -3,12 +3,15 @@
 import numbers
 import operator
 import re
+from collections.abc import Mapping
+from fractions import Fraction
 from typing import Any
 
 from fiar.errors import UsageError
 
 KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
 MAX_BYTES = 1 << 40
+MAX_COUNT = 1 << 31
 MAX_TIMEOUT_S = 1e7
 
 _ELEMENT_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4}
@@ -23,11 +26,14 @@ _DTYPE_ALIASES = {
     "float": "float32",
 }
 # As in vLLM's size limits, K, M and G are powers of two however they are spelled.
-_UNIT_BYTES = {"": 1, "k": KIB, "m": MIB, "g": GIB}
-_SIZE = re.compile(
-    r"(?P<whole>\d{1,3}(?:[,_]\d{3}){1,5}|\d{0,18})(?:\.(?P<fraction>\d{1,18}))?"
-    r"\s*(?:(?P<unit>[kmg])(?:i?b|i)?|b|bytes?)?",
-    re.ASCII,
+_BYTE_UNITS = dict.fromkeys(("b", "byte", "bytes"), 1) | {
+    prefix + ending: unit_bytes
+    for prefix, unit_bytes in (("k", KIB), ("m", MIB), ("g", GIB))
+    for ending in ("", "b", "i", "ib")
+}
+VLLM_COUNT_UNITS = {"k": 10**3, "K": KIB, "m": 10**6, "M": MIB}
+_NUMBER = re.compile(
+    r"(?=\.?\d)(\d{1,3}(?:[,_]\d{3}){1,5}|\d{0,18})(\.\d{1,18})? ?([A-Za-z]*)", re.ASCII
 )
 
 
@@ -58,16 +64,47 @@ def require_timeout(timeout_s: Any) -> None:
         )
 
 
+def _parse_number(text: str, units: Mapping[str, int]) -> int | None:
+    """Digits, in groups or not, times a unit and rounded down. None if it is no such number.
+
+    A fraction needs a unit, since 1.024 may be someone's 1024.
+    """
+    match = _NUMBER.fullmatch(" ".join(text.split()))
+    if not match:
+        return None
+    whole, fraction, unit = match.groups("")
+    scale = units.get(unit) if unit else 1
+    if scale is None or (scale == 1 and fraction not in ("", ".0")):
+        return None
+    return int(Fraction(re.sub("[,_]", "", whole) + fraction) * scale)
+
+
+def parse_count(
+    value: object,
+    name: str = "it",
+    *,
+    minimum: int = 1,
+    maximum: int = MAX_COUNT,
+    units: Mapping[str, int] | None = None,
+) -> int:
+    """A whole number from 4096, 4096.0, '4,096' or, with `units`, '4K'. Errors call it `name`."""
+    count = _parse_number(str(value), units or {})
+    if count is None or not minimum <= count <= maximum:
+        raise UsageError(
+            f"{name} must be a whole number from {minimum} to {maximum}, not {value!r:.60}"
+        )
+    return count
+
+
 def parse_bytes(size: str | int | float, name: str = "a size") -> int:
     """Bytes from 2097152, '2,097,152', '2MiB', '2 mib' or '0.5MiB', rounded down."""
-    match = _SIZE.fullmatch(" ".join(str(size).lower().split()))
-    if not match or not (match["whole"] or match["fraction"]):
-        raise UsageError(f"{name} must look like 2097152, 2MiB or 0.5MiB, not {size!r:.60}")
-    fraction = match["fraction"] or ""
-    if isinstance(size, str) and not match["unit"] and fraction and fraction != "0":
-        raise UsageError(f"{name} of {size!r} is not whole bytes: add a unit, or group by commas")
-    digits = int(re.sub("[,_]", "", match["whole"]) + fraction)
-    size_bytes = digits * _UNIT_BYTES[match["unit"] or ""] // 10 ** len(fraction)
+    text = f"{size // 1}" if isinstance(size, float) else str(size)
+    size_bytes = _parse_number(text.lower(), _BYTE_UNITS)
+    if size_bytes is None:
+        raise UsageError(
+            f"{name} must look like 2097152, 2MiB or 0.5MiB (whole bytes, or a unit), "
+            f"not {size!r:.60}"
+        )
     if not 1 <= size_bytes <= MAX_BYTES:
         raise UsageError(f"{name} must be from 1 byte to {format_bytes(MAX_BYTES)}, not {size!r}")
     return size_bytes

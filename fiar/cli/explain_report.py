@@ -4,8 +4,7 @@ from typing import Any
 
 import click
 
-from fiar.cli.output import format_pairs, print_table
-from fiar.cli.prose import paragraph
+from fiar.cli.output import format_pairs, paragraph, print_table
 from fiar.diagnosis.causes import Cause
 from fiar.diagnosis.diagnose import Diagnosis
 from fiar.diagnosis.finding import Finding

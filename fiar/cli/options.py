@@ -1,18 +1,23 @@
 """Option types that the commands share."""
 
+import os
 import re
 from collections.abc import Callable
+from functools import partial
+from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 import click
 
 from fiar.capacity import BACKEND_NAMES, dtype_name, parse_bytes
-from fiar.capacity.units import MAX_TIMEOUT_S
+from fiar.capacity.units import MAX_TIMEOUT_S, parse_count
 from fiar.errors import UsageError
+from fiar.files import require_writable
 
-MAX_COUNT = 1 << 31
 MAX_LOCAL_RANKS = 256
 MAX_HIDDEN = 1 << 17
+_PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 
 
 class Parsed(click.ParamType):
@@ -28,28 +33,32 @@ class Parsed(click.ParamType):
             self.fail(str(error), param, ctx)
 
 
-def parse_count(text: str) -> int:
-    """A positive whole number, with or without thousands separators."""
-    match = re.fullmatch(r"\s*(\d{1,3}([,_]\d{3}){1,3}|\d{1,12})\s*", text, re.ASCII)
-    count = int(re.sub("[,_]", "", match[1])) if match else 0
-    if not 1 <= count <= MAX_COUNT:
-        raise UsageError(f"expected one whole number from 1 to {MAX_COUNT}, not {text!r:.60}")
-    return count
+def check_plot_path(path: str) -> str:
+    """It also keeps a slip of the hand from overwriting a config."""
+    if os.path.splitext(path)[1].lower() not in _PLOT_SUFFIXES:
+        raise UsageError(f"the file must end in {', '.join(_PLOT_SUFFIXES)}, not {path!r:.200}")
+    return os.path.expanduser(path)
 
 
-def _parse_hidden(text: str) -> int:
-    if (hidden := parse_count(text)) > MAX_HIDDEN:
-        raise UsageError(f"at most {MAX_HIDDEN}")
-    return hidden
+def require_drawable(path: Path) -> None:
+    """For before minutes of measuring, not after."""
+    require_writable(path)
+    if not find_spec("matplotlib"):
+        raise UsageError("--plot needs matplotlib", remedy="Install fiar's plot extra")
 
 
+PLOT_FILE = Parsed("file", lambda text: Path(check_plot_path(text)))
 COUNT = Parsed("n", parse_count)
 SIZE = Parsed("size", parse_bytes)
 DTYPE = Parsed("dtype", dtype_name)
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON and nothing else.")
 hidden_option = click.option(
-    "--hidden", type=Parsed("n", _parse_hidden), default=7168, show_default=True, help="The width."
+    "--hidden",
+    type=Parsed("n", partial(parse_count, maximum=MAX_HIDDEN)),
+    default=7168,
+    show_default=True,
+    help="The hidden size.",
 )
 dtype_option = click.option(
     "--dtype", type=DTYPE, default="bfloat16", show_default=True, help="bf16, fp16 or fp32."

@@ -1,22 +1,44 @@
-"""Tables, JSON and CSV. Text from users is never taken for markup, escapes or a formula."""
+"""Prose, tables, JSON and CSV. Text from users is never taken for markup, escapes or a formula."""
 
 import csv
 import json
 import re
+import shutil
 import sys
+import textwrap
+import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import click
 
 ONE_RANK_NOTE = "One rank sends nothing. Give --nproc, or run this under a launcher."
+# Controls, format characters (the bidirectional ones among them), surrogates and line separators.
+_UNPRINTABLE_CATEGORIES = ("Cc", "Cf", "Cs", "Zl", "Zp")
 
 
 def printable(text: str) -> str:
-    """`text` with the characters that would steer a terminal spelled out."""
-    return re.sub(
-        "[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", lambda match: ascii(match[0])[1:-1], text
+    """`text` with the characters that would steer a terminal or reorder a line spelled out."""
+
+    def spell(match: re.Match[str]) -> str:
+        is_unprintable = unicodedata.category(match[0]) in _UNPRINTABLE_CATEGORIES
+        return ascii(match[0])[1:-1] if is_unprintable else match[0]
+
+    return re.sub(r"[^\t\n -~]", spell, text)
+
+
+def paragraph(text: str, first: str = "", rest: str = "") -> None:
+    """Prints `text`, indented by `first` and `rest`. It wraps on a terminal, never in a pipe."""
+    width = min(shutil.get_terminal_size().columns, 100) if sys.stdout.isatty() else sys.maxsize
+    lines = textwrap.wrap(
+        printable(text),
+        max(width, 40),
+        initial_indent=printable(first),
+        subsequent_indent=rest,
+        break_long_words=False,
+        break_on_hyphens=False,
     )
+    click.echo("\n".join(lines))
 
 
 def range_pairs(ranges: Iterable[range]) -> list[list[int]]:
@@ -43,21 +65,30 @@ def print_csv(rows: Sequence[Mapping[str, Any]]) -> None:
     writer.writerows({key: cell(value) for key, value in row.items()} for row in rows)
 
 
-def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    """Columns of numbers are set flush right. Cells wrap on a narrow terminal, never in a pipe."""
+def print_table(
+    headers: Sequence[str], rows: Iterable[Sequence[object]], *, commented: bool = False
+) -> None:
+    """Columns of numbers are set flush right. Cells wrap on a narrow terminal, never in a pipe.
+
+    With `commented`, as in nccl-tests, the header's lines start with '#' and no cell wraps.
+    """
     from rich import box
     from rich.console import Console
     from rich.table import Table
     from rich.text import Text
 
-    rows = list(rows)
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    cells = [[printable(str(cell)) for cell in row] for row in rows]
+    table = Table(box=None if commented else box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
     for index, header in enumerate(headers):
-        numeric = all(re.fullmatch(r"[\d.]*|\d+\.\d+x|-", str(row[index])) for row in rows)
-        table.add_column(Text(header), justify="right" if numeric else "left", overflow="fold")
-    for row in rows:
-        table.add_row(*(Text(printable(str(cell))) for cell in row))
-    console = Console(width=None if sys.stdout.isatty() else 10_000)
+        is_numeric = all(re.fullmatch(r"[-+]?[\d.]*[x%]?", row[index]) for row in cells)
+        justify: Literal["left", "right"] = "right" if is_numeric else "left"
+        table.add_column(Text(printable(header)), justify=justify, overflow="fold")
+    for row in cells:
+        table.add_row(*map(Text, row))
+    console = Console(width=None if sys.stdout.isatty() and not commented else 10_000)
     with console.capture() as captured:
         console.print(table)
-    click.echo("\n".join(line.rstrip() for line in captured.get().splitlines()))
+    lines = captured.get().splitlines()
+    for index, line in enumerate(lines):
+        margin = "# " if index < len(lines) - len(cells) else "  "
+        click.echo((margin + line if commented else line).rstrip())

@@ -85,7 +85,7 @@ def test_trtllm_capacity_and_crossover_match_the_installed_package(caplog):
             "hidden_dim": made_for,
             "use_fp32_lamport": made_with == torch.float32,
         }
-        layout = TrtllmLayout(tp, fp32=made_with == torch.float32)
+        layout = TrtllmLayout(tp, fp32=made_with == torch.float32, tight=False)
         capacity = Capacity(layout, tokens * made_for * tp * made_with.itemsize)
         crossover = range(1, capacity.crossover_tokens(hidden, dtype) + 1)
         for count in counts_to_try(chance, [capacity.tokens("oneshot", hidden, dtype), crossover]):

@@ -18,7 +18,7 @@ def fiar(line):
 def test_the_crash_in_a_table():
     words = " ".join(fiar(CRASH).output.split())
     assert "8 7168 698368 2 MiB 1-6, 10-24 7-9 24" in words
-    assert "1-6 one-shot, 7-9 two-shot, 10-24 two-shot, 25-384 chunks, then the collective" in words
+    assert "1-6 one-shot, 7-9 two-shot, 10-24 two-shot, 25-384 chunks, then the fallback" in words
 
 
 @pytest.mark.parametrize(
@@ -39,6 +39,25 @@ def test_each_way_to_give_the_size(size):
         "usable_tokens": 24,
     }
     assert {key: row[key] for key in expected} == expected
+
+
+def test_trtllm_shows_fiars_routes_beside_flashinfers_stricter_check():
+    line = "capacity --backend trtllm --tp 8 --hidden 7168 --json "
+    [row] = json.loads(fiar(line + "--buffer-bytes 8MiB").output)
+    assert [(each["tokens"], each["route"]) for each in row["routes"]] == [
+        ([1, 73], "oneshot"),
+        ([74, 192], "twoshot"),
+        ([193, 292], "twoshot"),
+        ([293, 16 * 292], "chunked"),
+    ]
+    assert (row["auto"], row["holes"], row["usable_tokens"]) == ([[1, 73]], [[74, 292]], 292)
+    # FlashInfer allocates for every rank's input, and fiar for the input and the sum.
+    [stock], [planned] = (
+        json.loads(fiar(line + size).output)
+        for size in ("--created-for 1024x7168", "--max-tokens 1024")
+    )
+    assert (stock["buffer_bytes"], stock["auto"]) == (8 * 1024 * 7168 * 2, [[1, 1024]])
+    assert planned["buffer_bytes"] == 2 * 1024 * 7168 * 2
 
 
 def test_several_sizes_as_csv():

@@ -1,6 +1,7 @@
 """`fiar capacity`: what one buffer takes, where its holes are, and what fiar does in them."""
 
 import re
+from dataclasses import replace
 from itertools import product
 from typing import Any
 
@@ -17,15 +18,8 @@ from fiar.capacity import (
     format_bytes,
     plan_workspace,
 )
-from fiar.cli.options import (
-    COUNT,
-    SIZE,
-    ListCommand,
-    Parsed,
-    dtype_option,
-    json_option,
-    parse_count,
-)
+from fiar.capacity.units import parse_count
+from fiar.cli.options import COUNT, SIZE, ListCommand, Parsed, dtype_option, json_option
 from fiar.cli.output import format_pairs, print_csv, print_json, print_table, range_pairs
 from fiar.errors import UsageError
 
@@ -49,7 +43,9 @@ def _parse_shape(text: str) -> tuple[int, int]:
     "  fiar capacity --tp 4 8 --hidden 4096 7168 --allocation 2MiB --csv",
 )
 @click.option("--tp", type=COUNT, multiple=True, required=True, help="One or more world sizes.")
-@click.option("--hidden", type=COUNT, multiple=True, required=True, help="One or more widths.")
+@click.option(
+    "--hidden", type=COUNT, multiple=True, required=True, help="One or more hidden sizes."
+)
 @dtype_option
 @click.option("--buffer-bytes", type=SIZE, help="One buffer's size, as in FlashInfer's error.")
 @click.option("--allocation", type=SIZE, help="The most that the whole workspace may take.")
@@ -58,7 +54,7 @@ def _parse_shape(text: str) -> tuple[int, int]:
     type=Parsed("TOKENSxHIDDEN", _parse_shape),
     help="The shape that the workspace was created for.",
 )
-@click.option("--max-tokens", type=COUNT, help="Plan one workspace for this many, at all widths.")
+@click.option("--max-tokens", type=COUNT, help="Plan one workspace for this many tokens.")
 @click.option("--backend", type=click.Choice(list(LAYOUTS)), default="mnnvl", show_default=True)
 @click.option("--granularity", type=SIZE, help="The driver's allocation unit.  [default: 2MiB]")
 @json_option
@@ -101,7 +97,7 @@ def command(
             return min(layout.buffer_bytes(allocation), layout.max_request_bytes)
         shapes = [created_for] if created_for else product([max_tokens or 0], hidden)
         demands = [Demand(width, tokens, dtype) for tokens, width in shapes]
-        plan = plan_workspace(layout, demands, cutoff_bytes=None)
+        plan = plan_workspace(_stock(layout) if created_for else layout, demands, cutoff_bytes=None)
         if plan.capped:
             raise UsageError(f"{max(demands)} needs more than {limit}")
         return plan.buffer_bytes
@@ -110,10 +106,11 @@ def command(
     for world_size in tp:
         settings: dict[str, Any] = {"granularity_bytes": granularity} if granularity else {}
         if backend == TrtllmLayout.backend:
-            settings["fp32"] = dtype == "float32"
+            settings |= {"fp32": dtype == "float32", "tight": True}
         layout = LAYOUTS[backend](world_size, **settings)
         capacity = Capacity(layout, workspace_buffer_bytes(layout))
-        rows += [_describe(capacity, width, dtype) for width in hidden]
+        owners = capacity if max_tokens else replace(capacity, layout=_stock(layout))
+        rows += [_describe(capacity, owners, width, dtype) for width in hidden]
     if as_json:
         print_json(rows)
     elif as_csv:
@@ -122,9 +119,15 @@ def command(
         _print_for_people(rows)
 
 
-def _describe(capacity: Capacity, hidden: int, dtype: str) -> dict[str, Any]:
+def _stock(layout: Layout) -> Layout:
+    """As FlashInfer itself sizes and checks the workspace: on trtllm, more strictly than fiar."""
+    return replace(layout, tight=False) if isinstance(layout, TrtllmLayout) else layout
+
+
+def _describe(capacity: Capacity, owners: Capacity, hidden: int, dtype: str) -> dict[str, Any]:
+    """`owners` is the same buffer as its creator, FlashInfer or fiar, checks it."""
     usable = capacity.usable_tokens(hidden, dtype)
-    auto = capacity.auto_tokens(hidden, dtype)
+    auto = owners.auto_tokens(hidden, dtype)
     gap_starts = [1, *(span.stop for span in auto)]
     gap_stops = [*(span.start for span in auto), usable + 1]
     router = Router(capacity)
@@ -151,7 +154,7 @@ def _describe(capacity: Capacity, hidden: int, dtype: str) -> dict[str, Any]:
 
 def _route_summary(routes: list[dict[str, Any]]) -> str:
     parts = [f"{format_pairs([each['tokens']])} {_ROUTE_WORDS[each['route']]}" for each in routes]
-    return ", ".join([*parts, "then the collective"]) if parts else "the collective"
+    return ", ".join([*parts, "then the fallback"]) if parts else "the fallback"
 
 
 def _flatten(row: dict[str, Any]) -> dict[str, Any]:
@@ -174,7 +177,7 @@ def _print_for_people(rows: list[dict[str, Any]]) -> None:
             for row in rows
         ],
     )
-    click.echo("\nIn a hole, AUTO picks the strategy that does not fit. fiar's routes:\n")
+    click.echo("\nIn a hole, AUTO fails although one launch fits. fiar's routes:\n")
     print_table(
         ["tp", "hidden", "routes"],
         [[row["tp"], row["hidden"], _route_summary(row["routes"])] for row in rows],

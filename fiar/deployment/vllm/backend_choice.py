@@ -25,3 +25,18 @@ def choose_backend(
     if batch_invariant and choice.wanted not in _INVARIANT_BACKENDS:
         return BackendChoice(None, "VLLM_BATCH_INVARIANT is set, which needs the backend cuda")
     return choice
+
+
+def why_no_peer_stores(
+    fiar_backend: str, *, custom_all_reduce_is_off: bool, stock_uses_flashinfer: bool
+) -> str | None:
+    """Why a plugin stands aside, if fiar's would be the only kernels to store into peers' memory.
+
+    Where such stores do not arrive, users switch the engine's own off, or it does after a test.
+    """
+    if fiar_backend != "auto" or stock_uses_flashinfer or not custom_all_reduce_is_off:
+        return None
+    return (
+        "its custom all-reduce and FlashInfer's are off, and fiar's needs the same access to "
+        "peers. To use fiar all the same, name a backend in FIAR_BACKEND"
+    )

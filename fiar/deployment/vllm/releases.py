@@ -87,7 +87,7 @@ _FIRST = Release(
     graph_rules=None,
 )
 RELEASES = {_FIRST.name: _FIRST}
-TESTED_RELEASES = ("0.27", "0.35")
+TESTED_RELEASES = ("0.27", "0.35", "0.36")
 
 
 def _release(name: str, uncompiled: str = "", **changes: Any) -> None:
@@ -140,3 +140,4 @@ _release(
     """HYV4DFlyModel HYV4FlashForCausalLM HYV4FlashVLForConditionalGeneration
     Inkling2ForConditionalGeneration Inkling2LoopForConditionalGeneration MiniCPM5MoEForCausalLM""",
 )
+_release("0.36", "ErgoForCausalLM Qwen4MoeForConditionalGeneration")

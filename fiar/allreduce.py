@@ -4,7 +4,6 @@ import functools
 import logging
 import math
 import os
-from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Self
@@ -14,6 +13,7 @@ import torch.distributed as dist
 from torch import Tensor, empty_like
 from torch.compiler import is_dynamo_compiling
 
+from fiar.backends import graphs
 from fiar.backends.base import Backend, Site
 from fiar.backends.collective import Collective, Fallback
 from fiar.backends.settings import (
@@ -25,13 +25,14 @@ from fiar.backends.settings import (
     read_size,
 )
 from fiar.backends.streams import StreamOrder, is_capturing
+from fiar.backends.tags import different_call
 from fiar.calls.call import Call
 from fiar.calls.runner import Runner
 from fiar.calls.wrappers import is_wrapper
 from fiar.capacity import Demand, Route, dtype_name
 from fiar.capacity.profile import load_profile
 from fiar.capacity.units import require_timeout, whole_number
-from fiar.cluster.council import Abandoned, Council, describe_by_rank
+from fiar.cluster.council import Abandoned, Council
 from fiar.cluster.profile import require_topology
 from fiar.cluster.topology import locate
 from fiar.epilogues.fp8_static import FP8Static
@@ -41,7 +42,7 @@ from fiar.epilogues.plain import Sum
 from fiar.epilogues.rmsnorm import RmsNorm
 from fiar.epilogues.scaling import FP8
 from fiar.epilogues.step import Epilogue, Prologue, Quantiser
-from fiar.errors import PeerError, UsageError, name_ranks
+from fiar.errors import PeerError, UsageError
 from fiar.ops import library, tracing
 from fiar.quant import Quantised
 from fiar.selection.selector import Selector, check_backend_name
@@ -109,6 +110,7 @@ class AllReduce:
         check_backend_name(backend, settings.batch_invariant)
         self.group, self.rank, self.world_size = group, group.rank(), group.size()
 
+        graphs.collect()
         self._council = council = Council.of(group, timeout_s)
         places = council.gather(locate(self.device, timeout_s))
         with council.phase("the profile"):
@@ -131,7 +133,7 @@ class AllReduce:
         self.buffer_bytes = max((each.buffer_bytes for each in capacities), default=0)
         self._has_warned = False
         self._runner = Runner(
-            self._prepare, self._release, self._compare_shapes if check_shapes else None
+            self._prepare, self._release, self._compare_tags if check_shapes else None, streams
         )
         self.name = library.register(self)
         if self.rank == 0:
@@ -263,7 +265,8 @@ class AllReduce:
     def usable_tokens(self, hidden: int, dtype: torch.dtype | str) -> int:
         """The largest n such that 1 to n tokens each fit in one launch. 0 on `collective`."""
         hidden, dtype = whole_number("hidden", hidden), dtype_name(dtype)
-        return self._backend.capacity(dtype).usable_tokens(hidden, dtype) if self._backend else 0
+        backends = self.implementations.values() if self._backend else ()
+        return max((b.capacity(dtype).usable_tokens(hidden, dtype) for b in backends), default=0)
 
     def stats(self) -> dict[str, int]:
         """Calls so far, by the kind of their route. A graph counts when captured, not replayed."""
@@ -292,14 +295,22 @@ class AllReduce:
             raise
 
     def close(self) -> None:
-        """Frees the workspace. Graphs that captured calls on it must not be replayed afterwards."""
+        """Waits for queued calls, frees the workspace, and raises any failure not yet raised.
+
+        A workspace outlives the graphs that captured calls on it: see docs/api.md.
+        """
         self._runner.close()
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *exception: object) -> None:
-        self.close()
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        try:
+            self.close()
+        except PeerError as failure:
+            if error is None:
+                raise
+            error.add_note(f"A call had failed too: {failure}")
 
     @property
     def closed(self) -> bool:
@@ -353,19 +364,22 @@ class AllReduce:
         return call
 
     def _release(self) -> None:
-        for backend in self.implementations.values():
-            backend.close()
-
-    def _compare_shapes(self, call: Call) -> None:
-        own = f"{call.shape.tokens}x{call.shape.hidden} {dtype_name(call.shape.dtype)}"
         try:
-            shapes = dict(enumerate(self._council.gather(own, "the call")))
+            for backend in self.implementations.values():
+                if backend.may_hide_failure and not self._runner.failure:
+                    backend.check(wait=True)
+        finally:
+            for backend in self.implementations.values():
+                if not graphs.free_after_graphs(backend, backend.close):
+                    backend.retire()
+
+    def _compare_tags(self, call: Call) -> None:
+        try:
+            tags = self._council.gather(call.tag, "the call")
         except Abandoned as error:
             raise PeerError(error.args[0], error.ranks) from error
-        [(usual, _)] = Counter(shapes.values()).most_common(1)
-        if odd := [rank for rank, shape in shapes.items() if shape != usual]:
-            message = f"{name_ranks(odd)} made a different call ({describe_by_rank(shapes)})"
-            raise PeerError(message, odd)
+        if len(set(tags)) > 1:
+            raise different_call(tags)
 
     def _log_selection(self) -> None:
         reasons = [f"not {name}: {why}" for name, why in self.passed_over.items()]

@@ -55,6 +55,7 @@ class Backend(ABC):
 
     name: ClassVar[str]
     exact: ClassVar[bool] = False  # follows the numerical recipe bit for bit
+    may_hide_failure = True  # a call can fail after it has returned, and none has been raised
     multicast = False  # its stores go through the switch's multicast
 
     def __init__(self, site: Site) -> None:
@@ -90,11 +91,20 @@ class Backend(ABC):
     def close(self) -> None:
         """Frees what is held, at any stage of set-up, without waiting for other ranks."""
 
+    def hold_failed_calls(self) -> None:  # noqa: B027
+        """From now until `close`, a failed call does not end, so nothing queued behind it runs.
+
+        For callers that watch `check(wait=False)` from a thread, and whose NaN would travel on.
+        """
+
+    def retire(self) -> None:  # noqa: B027
+        """Comes when `close` has to wait, because graphs that use the workspace still exist."""
+
     def set_timeout(self, timeout_s: float) -> None:  # noqa: B027
         """For backends that keep a copy of the council's timeout."""
 
-    def announce(self, tokens: int, hidden: int, dtype: torch.dtype) -> None:  # noqa: B027
-        """Comes before a call that is not one launch, for backends that compare ranks' shapes."""
+    def announce(self, pattern: Pattern) -> None:  # noqa: B027
+        """Comes before a call that is padded or not one launch, for backends that compare tags."""
 
     def count_replay(self, calls: int) -> None:  # noqa: B027
         """Comes before a graph with these `calls` is replayed, for backends that count launches."""

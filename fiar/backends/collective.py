@@ -24,19 +24,20 @@ class Collective:
     def __init__(self, site: Site, fallback: Fallback | None) -> None:
         self._site, self.device = site, site.device
         self._in_rank_order = site.settings.batch_invariant
-        self._fallback = None if self._in_rank_order else fallback
+        self.fallback = None if self._in_rank_order else fallback
         # gloo stages GPU tensors on the host anyway.
         self._on_host = site.device.type == "cpu" or not _has_nccl(site.group)
-        if self._on_host and not self._fallback and not _library(site.group, "cpu"):
+        self.is_nccl = not self._on_host and not self.fallback
+        if self._on_host and not self.fallback and not _library(site.group, "cpu"):
             raise UsageError(f"group has no backend that can reduce tensors on {site.device}")
 
     @property
     def can_rival_a_kernel(self) -> bool:
         """gloo cannot, nor anything on the CPU, where `host` only copies within shared memory."""
-        return self.device.type == "cuda" and bool(self._fallback or not self._on_host)
+        return self.device.type == "cuda" and bool(self.fallback or not self._on_host)
 
     def require_capturable(self) -> None:
-        is_gloo = self._on_host and not self._fallback and self._site.council.size > 1
+        is_gloo = self._on_host and not self.fallback and self._site.council.size > 1
         if is_gloo and is_capturing():
             raise UsageError(
                 "x takes the collective route, and gloo cannot run during graph capture. "
@@ -45,9 +46,9 @@ class Collective:
 
     def sum(self, x: torch.Tensor) -> torch.Tensor:
         """The sum over all ranks. It may be the fallback's own tensor, so it is read-only."""
-        if self._fallback:
+        if self.fallback:
             own = x.clone(memory_format=torch.contiguous_format)
-            total = self._fallback(own)
+            total = self.fallback(own)
             if total is not None and getattr(total, "shape", None) != x.shape:
                 got = list(total.shape) if isinstance(total, torch.Tensor) else type(total).__name__
                 raise UsageError(f"fallback returned {got} for a tensor of shape {list(x.shape)}")

@@ -11,11 +11,13 @@ from fiar.backends.base import Backend, Kernel, Site
 from fiar.backends.cuda_launcher import CudaLauncher, Mapping, initialise, workspace_bytes
 from fiar.backends.cuda_variants import build_ahead, load_launcher, unbuildable
 from fiar.backends.streams import is_capturing
+from fiar.backends.tags import Tag
 from fiar.capacity import CudaLayout, Launch
 from fiar.cluster.fabric import require_usable_handles
 from fiar.cluster.topology import most_ranks_on_a_gpu, why_no_multicast, why_no_peer_mapping
 from fiar.epilogues.pattern import Pattern, pattern_names
-from fiar.errors import SetupError
+from fiar.epilogues.plain import Input, Sum
+from fiar.errors import PeerError, SetupError
 
 # The open backends of this process, and the place of each in the order of their claims on the GPU.
 _CLAIMS: "weakref.WeakKeyDictionary[CudaBackend, int]" = weakref.WeakKeyDictionary()
@@ -75,6 +77,8 @@ class CudaBackend(Backend):
             site.council.size, dtype=torch.int64, device="cpu"
         ).pin_memory()
         self._reading = torch.cuda.Stream(site.device, priority=-1)
+        dtype = getattr(torch, settings.demands[0].dtype)  # whose sum has been built
+        self._scratch = torch.zeros(1, 8, dtype=dtype, device=site.device)
         self.capacities = [site.capacity(plan.layout, plan.buffer_bytes)]
         self.allocation_bytes = plan.allocation_bytes
 
@@ -86,13 +90,25 @@ class CudaBackend(Backend):
     def bind(self, pattern: Pattern, launch: Launch) -> Kernel:
         return self._launcher.bind(pattern, launch)
 
+    def announce(self, pattern: Pattern) -> None:
+        """An empty or padded call has no launch that tells its shape, so a small sum does."""
+        shape, scratch = pattern.shape, self._scratch
+        if shape.tokens == 0 or self.padded_hidden(shape.hidden, shape.dtype) != shape.hidden:
+            carrier = Pattern(Input(scratch), Sum()), Launch(slice(0, 1), "oneshot")
+            self._launcher.bind(*carrier, Tag.of(pattern)).launch(scratch, scratch, None)
+
     def set_timeout(self, timeout_s: float) -> None:
         self._launcher.timeout_s = timeout_s
 
+    def hold_failed_calls(self) -> None:
+        self._launcher.hold_failed_calls(True)
+
     def check(self, wait: bool) -> None:
-        if wait:
-            torch.cuda.synchronize(self.site.device)
-        self._launcher.check()
+        try:
+            self._launcher.check(wait)
+        except PeerError:
+            self.may_hide_failure = False
+            raise
 
     def waited_s(self) -> list[float]:
         """Copied on a stream of its own, which waits for no call. In a capture, the last copy."""
@@ -101,8 +117,19 @@ class CudaBackend(Backend):
                 self._waited_ns.copy_(self._held[0][self._waits_span].view(torch.int64))
         return [each / 1e9 for each in self._waited_ns.tolist()]
 
+    def retire(self) -> None:
+        """Sets Control.failed, so that a replay sends nothing, waits for nobody and gives NaN."""
+        self._drain()
+        with torch.inference_mode():
+            self._held[0][CudaLayout.buffers * self._plan.buffer_bytes] = 1
+        torch.cuda.synchronize(self.site.device)
+
     def close(self) -> None:
+        self._drain()
+        self._held = []
+
+    def _drain(self) -> None:
         _CLAIMS.pop(self, None)
-        if self._held:
+        if hasattr(self, "_launcher"):  # else nothing was launched
+            self._launcher.hold_failed_calls(False)
             torch.cuda.synchronize(self.site.device)
-            self._held = []

@@ -1,6 +1,7 @@
 """Launches fiar's GPU kernel on memory that somebody else has mapped."""
 
 from collections.abc import Sequence
+from concurrent import futures
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -12,14 +13,16 @@ from fiar.backends.cuda_geometry import MAX_CLUSTER_BLOCKS, WARP, Room
 from fiar.backends.cuda_variants import load_kernels, load_launcher, variant_of
 from fiar.backends.native import functor_words, operand_rules
 from fiar.backends.streams import StreamOrder, is_capturing
+from fiar.backends.tags import Tag, different_call
 from fiar.capacity import CudaLayout, Launch
 from fiar.capacity.layouts import VECTOR_BYTES
-from fiar.cluster.deadline import call_with_deadline
+from fiar.cluster.deadline import call_with_deadline, start_thread
 from fiar.epilogues.pattern import Pattern
 from fiar.errors import PeerError, name_ranks
 
 _CURRENT_STREAM = -1
 _NAMING_S = 1.0  # for the failed launch to name every absent rank
+_POLL_S = 0.05
 _BLOCK_VECTORS = 16 * WARP  # what a block of either strategy can hold
 
 
@@ -41,6 +44,11 @@ def initialise(memory: torch.Tensor, buffer_bytes: int) -> None:
     """Sentinels in the buffers, zeros in the control block. `memory` is uint8, one rank a row."""
     memory[..., : CudaLayout.buffers * buffer_bytes] = 0xFF
     memory[..., CudaLayout.buffers * buffer_bytes :] = 0
+
+
+def tag_words(tag: Tag) -> list[int]:
+    """As the kernel sends it: zero means that a word has not arrived."""
+    return [field % 0xFFFFFFFF + 1 for field in tag]
 
 
 class CudaLauncher:
@@ -76,8 +84,8 @@ class CudaLauncher:
             gpu.multi_processor_count >> earlier_claims if earlier_claims else None,
         )
         pinned = partial(torch.zeros, device="cpu", pin_memory=True)
-        self._status_memory = pinned(1 + len(mapping.peers), dtype=torch.int32)
-        self._status = memoryview(self._status_memory.numpy().data)  # failed, then absent[rank]
+        self._status_memory = pinned(2 + 5 * len(mapping.peers), dtype=torch.int32)
+        self._status = self._status_memory.numpy().view("uint32")  # Status, in call.h
         self._timeout_ns = pinned(1, dtype=torch.int64).numpy()
         self.timeout_s = timeout_s
         self._streams = streams or StreamOrder(device)
@@ -91,6 +99,9 @@ class CudaLauncher:
     def timeout_s(self, timeout_s: float) -> None:
         self._timeout_ns[0] = timeout_s * 1e9
 
+    def hold_failed_calls(self, hold: bool) -> None:
+        self._status[1] = hold
+
     def fuses(self, pattern: Pattern) -> bool:
         shape = pattern.shape
         row_vectors, rest = divmod(shape.hidden * shape.dtype.itemsize, VECTOR_BYTES)
@@ -100,7 +111,7 @@ class CudaLauncher:
             and all(step.has_functor(shape) for step in pattern.steps)
         )
 
-    def bind(self, pattern: Pattern, launch: Launch) -> Kernel:
+    def bind(self, pattern: Pattern, launch: Launch, tag: Tag | None = None) -> Kernel:
         mapping, shape, words = self._mapping, pattern.shape, functor_words(pattern)
         row_vectors = shape.hidden * shape.dtype.itemsize // VECTOR_BYTES
         vectors = (launch.rows.stop - launch.rows.start) * row_vectors
@@ -132,6 +143,7 @@ class CudaLauncher:
             row_vectors,
             launch.rows.start,
             shape.hidden,
+            tag_words(tag or Tag.of(pattern, launch)),
             *geometry,
         )
 
@@ -141,14 +153,24 @@ class CudaLauncher:
 
         return Kernel(in_order, partial(native, _CURRENT_STREAM))
 
-    def check(self) -> None:
+    def check(self, wait: bool = False) -> None:
+        if wait and self._status[1]:  # a held call never ends, so look for its failure meanwhile
+            drained = start_thread(partial(torch.cuda.synchronize, self.device))
+            while not (self._status[0] or futures.wait([drained], _POLL_S).done):
+                pass
+        elif wait:
+            torch.cuda.synchronize(self.device)
         if not self._status[0]:
             return
         if not is_capturing():
             # Failed launches end at once, but NCCL may be waiting for the same rank behind them.
             with suppress(TimeoutError):
                 call_with_deadline(lambda: torch.cuda.synchronize(self.device), _NAMING_S)
-        absent = [rank for rank, flag in enumerate(self._status[1:]) if flag]
+        ranks = self._status[2:].reshape(-1, 5).tolist()
+        if all(all(words) for _, *words in ranks):
+            tags = [Tag(*(word - 1 for word in words)) for _, *words in ranks]
+            raise different_call(tags, ". Its outputs are wrong, and those of later calls hold NaN")
+        absent = [rank for rank, (is_absent, *_) in enumerate(ranks) if is_absent]
         raise PeerError(
             f"{name_ranks(absent)} did not join a call within {self.timeout_s:g} s. "
             "The outputs of that call and of later ones hold NaN",

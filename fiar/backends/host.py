@@ -15,8 +15,8 @@ import torch
 
 from fiar.backends.base import Backend, Kernel, Site
 from fiar.backends.native import operand_rules
-from fiar.capacity import HostLayout, Launch, dtype_name
-from fiar.cluster.council import describe_by_rank
+from fiar.backends.tags import Tag, different_call
+from fiar.capacity import HostLayout, Launch
 from fiar.cluster.topology import why_no_shared_memory
 from fiar.epilogues.pattern import Pattern
 from fiar.epilogues.rmsnorm import RmsNorm
@@ -27,14 +27,15 @@ _DTYPES = (torch.bfloat16, torch.float16, torch.float32)  # as kernels/host.cc c
 _OUTCOMES = {  # as in kernels/host_protocol.h
     1: "died, or closed its AllReduce",
     2: "did not join the call within {timeout_s:g} s",
-    3: "made a different call ({shapes})",
     4: "was interrupted by a signal",
 }
+_CALLS_DIFFER = 3
 
 
 class HostBackend(Backend):
     name = "host"
     exact = True
+    may_hide_failure = False
 
     def __init__(self, site: Site) -> None:
         super().__init__(site)
@@ -51,6 +52,7 @@ class HostBackend(Backend):
 
     def open(self) -> None:
         council, plan = self.site.council, self._plan
+        self._timeout_s = council.timeout_s
         self._file = self._open_shared_file(plan.allocation_bytes * council.size)
         self._memory = mmap.mmap(self._file.fileno(), 0)
         fcntl.lockf(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, council.rank)  # "I am alive"
@@ -63,7 +65,7 @@ class HostBackend(Backend):
             council.size,
             plan.allocation_bytes,
             plan.buffer_bytes,
-            float(council.timeout_s),
+            float(self._timeout_s),
             len(cores) >= council.size,
         )
         self.capacities = [self.site.capacity(plan.layout, plan.buffer_bytes)]
@@ -92,6 +94,7 @@ class HostBackend(Backend):
             operand_rules(pattern, launch.rows.start, vector_bytes=1),
             launch.rows.stop - launch.rows.start,
             shape.hidden,
+            Tag.of(pattern, launch).form,
             _DTYPES.index(shape.dtype),
             launch.strategy == "twoshot",
             isinstance(norm, RmsNorm),
@@ -106,13 +109,13 @@ class HostBackend(Backend):
 
         return Kernel(checked, checked)
 
-    def announce(self, tokens: int, hidden: int, dtype: torch.dtype) -> None:
-        if outcome := self._module.compare_shapes(
-            self._group, tokens, hidden, _DTYPES.index(dtype)
-        ):
+    def announce(self, pattern: Pattern) -> None:
+        tag = Tag.of(pattern)
+        if outcome := self._module.compare_tags(self._group, tag.tokens, tag.hidden, tag.form):
             self._raise(outcome)
 
     def set_timeout(self, timeout_s: float) -> None:
+        self._timeout_s = timeout_s
         self._module.set_timeout(self._group, float(timeout_s))
 
     def check(self, wait: bool) -> None:
@@ -125,14 +128,11 @@ class HostBackend(Backend):
 
     def _raise(self, outcome: int) -> NoReturn:
         council = self.site.council
-        blamed, shapes = [], {}
-        for rank in range(council.size):
-            is_blamed, tokens, hidden, dtype = self._module.testimony(self._group, rank)
-            blamed += [rank] * is_blamed
-            shapes[rank] = f"{tokens}x{hidden} {dtype_name(_DTYPES[dtype])}"
-        what = _OUTCOMES[outcome].format(
-            timeout_s=council.timeout_s, shapes=describe_by_rank(shapes)
-        )
+        ranks = [self._module.testimony(self._group, rank) for rank in range(council.size)]
+        if outcome == _CALLS_DIFFER:
+            raise different_call([Tag(*fields) for _, *fields in ranks])
+        blamed = [rank for rank, (is_blamed, *_) in enumerate(ranks) if is_blamed]
+        what = _OUTCOMES[outcome].format(timeout_s=self._timeout_s)
         raise PeerError(f"{name_ranks(blamed)} {what}", blamed)
 
     def close(self) -> None:

@@ -5,7 +5,10 @@ from collections.abc import Callable
 
 import torch
 
+from fiar.backends import graphs
 from fiar.errors import UsageError
+
+_CALLS_TO_SETTLE = 64
 
 
 def is_capturing() -> bool:
@@ -27,20 +30,44 @@ def capture(
 
 
 class StreamOrder:
-    """Keeps the launches of one AllReduce in the order of the calls, on any streams."""
+    """Keeps the launches of one AllReduce in the order of the calls, on any streams.
+
+    A call on another stream waits for an event that follows the last call. In a capture that event
+    is free. Outside one it costs host time, and stands between kernels that PDL would overlap, so
+    it is left out once calls have settled on a stream. The next switch waits for all its work.
+    """
 
     def __init__(self, device: torch.device) -> None:
         self._index = device.index
         self._last = torch.cuda.current_stream(device)
         self._last_handle = ctypes.c_int64(self._last.cuda_stream)
         self.last_handle_address = ctypes.addressof(self._last_handle)  # for native code
+        self._event, self._events_left = torch.cuda.Event(), _CALLS_TO_SETTLE
+        self._event_capture: int | None = None  # 0 if eager, and None if a launch came after it
 
     def enter(self) -> int:
         """The current stream's handle, once that stream is behind the previous launch."""
         handle = torch._C._cuda_getCurrentRawStream(self._index)
         if handle != self._last_handle.value:
             self._switch(torch.cuda.current_stream(self._index))
+        self._event_capture = None
         return handle
+
+    def leave(self, backend: object) -> None:
+        """Follows a call. If that was captured, `backend` lives as long as the graph."""
+        is_captured = torch._C._cuda_isCurrentStreamCapturing()
+        if not (is_captured or self._events_left):
+            self._event_capture = None
+            return
+        handle = torch._C._cuda_getCurrentRawStream(self._index)
+        if handle != self._last_handle.value:
+            return  # the call launched nothing
+        if is_captured:
+            graphs.retain(backend, handle)
+        else:
+            self._events_left -= 1
+        self._event.record(self._last)
+        self._event_capture = graphs.capture_id(handle) if is_captured else 0
 
     def _switch(self, stream: torch.cuda.Stream) -> None:
         with torch.cuda.stream(self._last):
@@ -48,6 +75,11 @@ class StreamOrder:
         if last_is_capturing and not is_capturing():
             raise UsageError("stream: an eager call, while another stream is capturing this object")
         # A capture cannot wait for work outside it. Whoever replays the graph orders the replay.
-        if last_is_capturing == is_capturing():
+        current = graphs.capture_id(stream.cuda_stream) if is_capturing() else 0
+        is_first_in_capture = current and self._event_capture is not None
+        if self._event_capture == current:
+            stream.wait_event(self._event)
+        elif last_is_capturing == is_capturing() and not is_first_in_capture:
             stream.wait_stream(self._last)
         self._last, self._last_handle.value = stream, stream.cuda_stream
+        self._events_left = _CALLS_TO_SETTLE

@@ -9,6 +9,7 @@ from torch.nn import functional
 
 from fiar.backends.base import Backend, Kernel
 from fiar.backends.collective import Collective
+from fiar.backends.tags import Tag
 from fiar.calls.signature import Signature, dense_copy
 from fiar.capacity import Route
 from fiar.epilogues.pattern import Pattern
@@ -32,8 +33,9 @@ class Call:
     ) -> None:
         self.route, self.kind = route, route.kind
         self.shape, self.pattern_name = pattern.shape, pattern.name
+        self.tag = Tag.of(pattern)
         self.signature = Signature(pattern, collective.device)
-        self._backend, self._collective = backend, collective
+        self.backend, self._collective = backend, collective
         self._invariant = backend.exact if backend and route.launches else invariant
         self._simpler: Call | None = None
         self._padding = 0
@@ -69,10 +71,10 @@ class Call:
             if not is_dense:
                 pattern, results = pattern.map_tensors(dense_copy), self.signature.complete()
             before_sending()
-            if self._backend:
-                self._backend.check(wait=False)
-                if len(self.route.launches) != 1:
-                    self._backend.announce(self.shape.tokens, self.shape.hidden, self.shape.dtype)
+            if self.backend:
+                self.backend.check(wait=False)
+                if len(self.route.launches) != 1 or self._padding:
+                    self.backend.announce(pattern)
             if self.shape.tokens:
                 self._carry_out(pattern, results)
                 _deliver(results, outputs)
@@ -105,7 +107,7 @@ class Call:
     def _simply(self, pattern: Pattern, outputs: Sequence[Any] = ()) -> list[Any]:
         if self._simpler is None:
             self._simpler = Call(
-                pattern, self.route, self._backend, self._collective, self._invariant
+                pattern, self.route, self.backend, self._collective, self._invariant
             )
         outputs = self._simpler.signature.complete(outputs)
         self._simpler._carry_out(pattern, outputs)

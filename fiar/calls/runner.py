@@ -8,10 +8,11 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from torch import Tensor, strided
+from torch import Tensor, is_grad_enabled, strided
 from torch._C import _increment_version  # its public wrapper takes twice as long
 from torch.nn import Parameter
 
+from fiar.backends.streams import StreamOrder
 from fiar.calls.call import Call
 from fiar.calls.wrappers import is_wrapper, unwrap
 from fiar.capacity.route import ROUTE_KINDS
@@ -25,22 +26,23 @@ _RUNNERS: "weakref.WeakSet[Runner]" = weakref.WeakSet()
 
 class Runner:
     """`prepare` makes a pattern's Call, `release` frees the workspaces, and `before_call`, if there
-    is one, sees each call before it is sent."""
+    is one, sees each call before it is sent. `streams` hears of each afterwards."""
 
     def __init__(
         self,
         prepare: Callable[[Pattern], Call],
         release: Callable[[], None],
         before_call: Callable[[Call], None] | None = None,
+        streams: StreamOrder | None = None,
     ) -> None:
-        self._prepare, self._before_call = prepare, before_call
+        self._prepare, self._before_call, self._streams = prepare, before_call, streams
         self._release: Callable[[], None] | None = release
         # Emptied on close, failure and fork, so a hit needs no check for any of them.
         self.calls: dict[Hashable, Call] = {}
         self.counts = dict.fromkeys(ROUTE_KINDS, 0)
         self.closed = False
-        self._failure: PeerError | None = None
-        self._lock = threading.RLock()  # a signal handler runs on the thread that holds it
+        self.failure: PeerError | None = None
+        self.lock = threading.RLock()  # a signal handler runs on the thread that holds it
         self._is_in_call = self._may_have_sent = self._is_forked = False
         _RUNNERS.add(self)
 
@@ -68,12 +70,12 @@ class Runner:
         Without `pattern`, whose making would double a common call's host time, it is False unless
         the kernel takes them as they are.
         """
-        with self._lock:
+        with self.lock:
             if self._is_in_call:
                 raise UsageError("this AllReduce is in the middle of a call on this thread")
             try:
                 self._is_in_call, self._may_have_sent = True, False
-                if self.closed or self._failure:  # since the look-up
+                if self.closed or self.failure:  # since the look-up
                     self.require_usable()
                 self._may_have_sent = True
                 if not _try_shortcut(call, arguments):
@@ -87,6 +89,8 @@ class Runner:
                         call.launch(*arguments)
                     else:
                         return False
+                if self._streams:
+                    self._streams.leave(call.backend)
             except BaseException as error:
                 # A refusal leaves a call whole or unsent, unless it comes between two launches.
                 is_refusal = isinstance(error, UsageError) and len(call.route.launches) < 2
@@ -102,21 +106,21 @@ class Runner:
         return True
 
     def is_in_call_on_this_thread(self) -> bool:
-        with self._lock:
-            return self._is_in_call
+        """It never waits for another thread's call."""
+        return self._is_in_call and self.lock._is_owned()  # type: ignore[attr-defined]
 
     def fail(self, error: BaseException) -> None:
-        self._failure = (
+        self.failure = (
             error
             if isinstance(error, PeerError)
             else PeerError(f"{error!r:.200} cut it short, so this rank may be out of step")
         )
-        self._failure.remedy = self._failure.remedy or _REMEDY
+        self.failure.remedy = self.failure.remedy or _REMEDY
         self.calls.clear()
 
     def close(self) -> None:
         """From a signal handler, the workspaces are freed once the call beneath it has ended."""
-        with self._lock:
+        with self.lock:
             self.closed = True
             self.calls.clear()
             if self._release and not (self._is_in_call or self._is_forked):
@@ -131,11 +135,11 @@ class Runner:
             )
         if self.closed:
             raise UsageError("this AllReduce is closed")
-        if self._failure:
+        if self.failure:
             raise PeerError(
-                f"an earlier call failed: {self._failure.args[0]}",
-                self._failure.ranks,
-                remedy=self._failure.remedy,
+                f"an earlier call failed: {self.failure.args[0]}",
+                self.failure.ranks,
+                remedy=self.failure.remedy,
             )
 
     def look_up(self, pattern: Pattern, key: Hashable = None) -> Call:
@@ -170,15 +174,15 @@ def _read_prefetch(given: object) -> Tensor | None:
 
 
 def _try_shortcut(call: Call, arguments: tuple[Any, ...]) -> bool:
-    if call.shortcut is None or arguments[0].requires_grad:
+    if call.shortcut is None:
         return False
     for each in arguments:  # DLPack hides a negation and a wrapper, and takes any array
-        if (kind := type(each)) is Tensor or kind is Parameter:
-            if each.is_neg():
+        if (kind := type(each)) is not Tensor and kind is not Parameter:
+            if each is None or kind is float or kind is int:
+                continue
+            if not isinstance(each, Tensor) or is_wrapper(each):
                 return False
-        elif each is None or kind is float or kind is int:
-            continue
-        elif not isinstance(each, Tensor) or is_wrapper(each) or each.is_neg():
+        if each.is_neg() or (each.requires_grad and is_grad_enabled()):
             return False
     try:
         return call.shortcut(*arguments)
@@ -190,7 +194,7 @@ def _try_shortcut(call: Call, arguments: tuple[Any, ...]) -> bool:
 
 def _disown_all() -> None:
     for runner in _RUNNERS:
-        runner._is_forked, runner._lock = True, threading.RLock()
+        runner._is_forked, runner.lock = True, threading.RLock()
         runner.calls.clear()
 
 

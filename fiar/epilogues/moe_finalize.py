@@ -15,7 +15,8 @@ from fiar.errors import UsageError
 class MoEFinalize(Prologue):
     """Each token's rows of `expert_out`, weighted and added up in fp32, plus the shared expert.
 
-    A row of -1 is absent and counts as zero, as does any other that is outside `expert_out`.
+    A row outside `expert_out` is absent and counts as zero. Engines mark an expert on another rank
+    with -1 or with a row past the end, as FlashInfer's `tp_moe_finalize_rmsnorm` allows.
     """
 
     expert_out: Tensor  # [any number of rows, hidden]

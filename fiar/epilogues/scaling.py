@@ -113,7 +113,7 @@ class Scales:
         """Undoes `arrange`."""
         tokens, width = self.shape.tokens, round_up(self.groups, 4)
         if self.layout == "packed":
-            scales = scales.flatten().contiguous().view(torch.uint8).view(tokens, width)
+            scales = scales.new_empty(scales.shape).copy_(scales).view(torch.uint8)
         elif self.layout == "swizzled":
             height = round_up(tokens, 128)
             tiles = scales.view(height // 128, width // 4, 32, 4, 4)

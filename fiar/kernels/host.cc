@@ -37,8 +37,9 @@ void attach(int64_t group, int64_t memory, int file, int rank, int size, int64_t
 // Returns the function that makes calls of this shape. `dtype` counts bfloat16, float16, float32.
 // That gives an Outcome, or -1, having done nothing, if it cannot take its tensors as they are.
 ffi::Function bind(int64_t group, ffi::Array<ffi::Array<ffi::Any>> rules, int64_t tokens,
-                   int64_t hidden, int dtype, bool twoshot, bool has_norm, bool weight_is_fp32) {
-  const Shape shape{uint64_t(tokens), uint64_t(hidden), uint64_t(dtype)};
+                   int64_t hidden, int form, int dtype, bool twoshot, bool has_norm,
+                   bool weight_is_fp32) {
+  const Shape shape{uint64_t(tokens), uint64_t(hidden), uint64_t(form)};
   const auto run = dtype == 0 ? all_reduce<BFloat16>
                               : (dtype == 1 ? all_reduce<Float16> : all_reduce<Float32>);
   const OperandReader reader({kDLCPU, 0}, rules);
@@ -58,12 +59,12 @@ ffi::Function bind(int64_t group, ffi::Array<ffi::Array<ffi::Any>> rules, int64_
   });
 }
 
-// A step that compares shapes and sends nothing. `dtype` is offset so that it matches no launch.
-int64_t compare_shapes(int64_t address, int64_t tokens, int64_t hidden, int dtype) {
+// A step that sends nothing else.
+int64_t compare_tags(int64_t address, int64_t tokens, int64_t hidden, int form) {
   Group& group = group_at(address);
   if (const Outcome outcome = group.verdict()) return outcome;
   group.begin_step();
-  return to_python(group.meet_on({uint64_t(tokens), uint64_t(hidden), uint64_t(dtype + 3)}));
+  return to_python(group.meet_on({uint64_t(tokens), uint64_t(hidden), uint64_t(form)}));
 }
 
 void set_timeout(int64_t group, double timeout_s) { group_at(group).set_timeout(timeout_s); }
@@ -72,12 +73,12 @@ int64_t verdict(int64_t group) { return group_at(group).verdict(); }
 
 int64_t waited_ns(int64_t group, int peer) { return group_at(group).waited_ns[peer]; }
 
-// Whether the verdict names `rank`, and the tokens, width and dtype of its last step.
+// Whether the verdict names `rank`, and the tag of its last step.
 ffi::Array<int64_t> testimony(int64_t address, int rank) {
   const Group& group = group_at(address);
   const Shape& shape = group.shape(rank);
   return {int64_t(group.header(rank).blamed.load()), int64_t(shape.tokens), int64_t(shape.hidden),
-          int64_t(shape.dtype % 3)};
+          int64_t(shape.form)};
 }
 
 }  // namespace
@@ -85,7 +86,7 @@ ffi::Array<int64_t> testimony(int64_t address, int rank) {
 
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(attach, fiar::attach);
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(bind, fiar::bind);
-TVM_FFI_DLL_EXPORT_TYPED_FUNC(compare_shapes, fiar::compare_shapes);
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(compare_tags, fiar::compare_tags);
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(group_bytes, fiar::group_bytes);
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(set_timeout, fiar::set_timeout);
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(testimony, fiar::testimony);

@@ -40,10 +40,10 @@ constexpr size_t kHeaderBytes = 512;
 // Mirrored in backends/host.py.
 enum Outcome : uint32_t { kDone, kDead, kLate, kDifferent, kInterrupted, kBeingWritten };
 
-struct Shape {
-  uint64_t tokens, hidden, dtype;
+struct Shape {  // a step's tag, as in backends/tags.py
+  uint64_t tokens, hidden, form;
   bool operator==(const Shape& other) const {
-    return tokens == other.tokens && hidden == other.hidden && dtype == other.dtype;
+    return tokens == other.tokens && hidden == other.hidden && form == other.form;
   }
 };
 
@@ -109,7 +109,7 @@ class Group {
     header(rank).shapes[steps_ % 2] = own;
     if (const Outcome outcome = meet()) return outcome;
     for (int peer = 0; peer < size; ++peer) {
-      if (!(shape(peer) == own)) return publish(kDifferent, minority());
+      if (!(shape(peer) == own)) return publish(kDifferent, {});
     }
     return kDone;
   }
@@ -203,21 +203,6 @@ class Group {
     if (complete(header(0).arrivals.load())) return kDone;
     if (!dead.empty()) return publish(kDead, dead);
     return overdue ? publish(kLate, late) : kDone;
-  }
-
-  // The ranks whose shape is not the commonest one. The lowest rank breaks a tie.
-  std::vector<int> minority() const {
-    int leader = 0, most = 0;
-    for (int candidate = 0; candidate < size; ++candidate) {
-      int votes = 0;
-      for (int peer = 0; peer < size; ++peer) votes += shape(peer) == shape(candidate);
-      if (votes > most) leader = candidate, most = votes;
-    }
-    std::vector<int> ranks;
-    for (int peer = 0; peer < size; ++peer) {
-      if (!(shape(peer) == shape(leader))) ranks.push_back(peer);
-    }
-    return ranks;
   }
 
   Outcome publish(Outcome outcome, const std::vector<int>& ranks) {

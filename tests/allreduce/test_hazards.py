@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 
 import fiar
+from tests.support.flashinfer_on_cpu import mnnvl_on_cpu
 from tests.support.ranks import run_ranks, run_threads
 
 DEMAND = fiar.Demand(64, 4, torch.float32)
@@ -99,6 +100,27 @@ def test_an_interrupt_between_chunks_fails_the_object(monkeypatch, interrupt):
             ar.all_reduce(torch.ones(1, 64))
 
     run_threads(1, rank)
+
+
+def test_closing_raises_a_failure_that_nobody_has_seen():
+    def open_failed(group):
+        ar = fiar.AllReduce(group, DEMAND, device="cpu", backend="mnnvl")
+        ar.implementation._watchdog.failure = fiar.PeerError("rank 1 is late", [1])
+        return ar
+
+    def rank(group):
+        with pytest.raises(fiar.PeerError, match="rank 1 is late"), open_failed(group) as ar:
+            pass
+        assert ar.closed and not ar.implementation.workspaces
+        ar.close()
+        with pytest.raises(KeyError) as leaving, open_failed(group):
+            raise KeyError
+        assert "rank 1 is late" in leaving.value.__notes__[0]
+        with open_failed(group) as ar, pytest.raises(fiar.PeerError):
+            ar.check()
+
+    with mnnvl_on_cpu():
+        run_threads(2, rank)
 
 
 def close_while_waiting(group):

@@ -1,5 +1,6 @@
 """The time that each rank has waited for each peer."""
 
+import subprocess
 import time
 
 import pytest
@@ -7,6 +8,8 @@ import torch
 import torch.distributed as dist
 
 import fiar
+from fiar.kernels.loader import SOURCES
+from fiar.kernels.toolchain import find_cuda_home, find_cxx
 from tests.support.ranks import run_ranks
 
 DELAY_S = 1.0
@@ -43,3 +46,22 @@ def test_the_wait_is_put_down_to_the_late_rank_alone(device, backend):
     is_waiting_for_1 = [[False, True, False], [False] * 3, [False, True, False]]
     assert (waited_s > DELAY_S / 2).tolist() == is_waiting_for_1
     assert waited_s.max() < 3 * DELAY_S
+
+
+def test_the_sample_of_short_waits_reaches_every_call_of_a_step():
+    """The compiler runs the kernel's own function."""
+    program = """
+        #include "gpu/call.h"
+        constexpr bool is_even(unsigned calls) {
+          for (unsigned call = 0; call < calls; ++call) {
+            unsigned samples = 0;
+            for (unsigned n = call; n < 640 * calls; n += calls) samples += fiar::is_sampled(n);
+            if (samples < 10 || samples > 30) return false;
+          }
+          return true;
+        }
+        static_assert(is_even(31) && is_even(32) && is_even(64) && is_even(124) && is_even(161));
+    """
+    includes = f"-I{SOURCES}", f"-I{find_cuda_home()}/include"
+    command = [find_cxx(), "-std=c++17", "-fsyntax-only", *includes, "-xc++", "-"]
+    subprocess.run(command, input=program, text=True, check=True)

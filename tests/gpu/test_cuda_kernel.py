@@ -2,6 +2,7 @@
 
 import os
 import random
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
@@ -103,6 +104,77 @@ def test_a_rank_that_never_launches_is_named_and_the_gpu_stays_usable(strategy, 
     again = Step(local_ranks(8), problems[0], strategy)
     run([again])
     again.assert_right()
+
+
+@pytest.mark.parametrize("replayed", [False, True])
+@pytest.mark.parametrize("usual_strategy", STRATEGIES)
+@pytest.mark.parametrize(
+    ("tokens", "hidden", "dtype", "swaps_strategy"),
+    [
+        (9, 4096, torch.bfloat16, False),
+        (1, 4096, torch.bfloat16, False),
+        (300, 4096, torch.bfloat16, False),
+        (16, 2048, torch.bfloat16, False),  # as many bytes, so all the data arrives
+        (8, 4096, torch.float16, False),
+        (8, 4096, torch.bfloat16, True),
+    ],
+)
+def test_every_rank_names_the_first_call_that_differs(
+    tokens, hidden, dtype, swaps_strategy, usual_strategy, replayed
+):
+    local, streams = local_ranks(3, timeout_s=20), rank_streams()[:3]
+    before, usual, after = (
+        Step(local, Problem.make(3, n, 4096, torch.bfloat16), usual_strategy) for n in (2, 8, 5)
+    )
+    strategy = STRATEGIES[STRATEGIES.index(usual_strategy) ^ swaps_strategy]
+    odd = Step(local, Problem.make(3, tokens, hidden, dtype), strategy)
+    calls = [partial(launch_all, [before, odd if r == 1 else usual, after], [r]) for r in range(3)]
+    torch.cuda.synchronize()
+    if replayed:
+        replay_us(list(map(capture, calls, streams)), streams)
+    else:
+        for step in before, None, after:
+            for rank in range(3):
+                with suppress(PeerError):  # the last may find it already
+                    (step or (odd if rank == 1 else usual)).launch(rank)
+    torch.cuda.synchronize()
+    before.assert_right()
+    for launcher in local.launchers:
+        with pytest.raises(PeerError, match="rank 1 made a different call") as failure:
+            launcher.check()
+        assert f"rank 1: {tokens}x{hidden} {str(dtype)[6:]}" in str(failure.value)
+        assert "ranks 0, 2: 8x4096 bfloat16" in str(failure.value)
+        assert (strategy in str(failure.value)) == swaps_strategy
+    assert not replayed or after.outs.isnan().all()
+
+
+def test_ranks_may_differ_in_what_follows_the_sum():
+    local, problem = local_ranks(2), Problem.make(2, 8, 4096, torch.bfloat16)
+    steps = [Step(local, problem, "oneshot", fused) for fused in (False, True)]
+    torch.cuda.synchronize()
+    for rank, step in enumerate(steps):
+        step.launch(rank)
+    local.launchers[0].check(wait=True)
+    problem.assert_sum(steps[0].outs[0], exact=True)
+
+
+def test_nothing_runs_behind_a_failed_call_that_is_held():
+    local = local_ranks(2, timeout_s=0.1)
+    step, launcher = (
+        Step(local, Problem.make(2, 8, 4096, torch.bfloat16), "oneshot"),
+        local.launchers[0],
+    )
+    launcher.hold_failed_calls(True)
+    torch.cuda.synchronize()
+    try:
+        step.launch(0)
+        behind = rank_streams()[0].record_event()
+        with pytest.raises(PeerError, match="rank 1 did not join"):
+            launcher.check(wait=True)
+        assert not behind.query()
+    finally:
+        launcher.hold_failed_calls(False)
+    behind.synchronize()
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES)

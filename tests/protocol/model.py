@@ -10,6 +10,8 @@ so all of them must be right, and a clear may wipe unseen stores or leave them i
 covers every delay and order, also among the words of a vector and the copies of a multicast store.
 Unicast and multicast are one case: both send to the sender too, and its own copy may land late.
 
+A tag is one more vector, which block 0 sends and waits for last. Its value is the call itself.
+
 Each call is chosen freely from a menu, and call numbers count from the oldest unfinished one. So
 the states are finite, and a search that ends covers sequences of any length.
 """
@@ -27,6 +29,7 @@ WORDS = (0, 1)
 MAX_BLOCKS = 2
 HEALTHY, TOLD, FAILED = range(3)  # TOLD: a peer's store to `failed` is in flight
 SUM = -1  # in place of a sender: the sum over all ranks
+TAG, TAGS_START = -1, 1000  # in place of an index, and the first tag's slot
 
 
 class Call(NamedTuple):
@@ -56,7 +59,7 @@ class Rank(NamedTuple):
 
 
 class State(NamedTuple):
-    calls: tuple
+    calls: tuple  # of each call, what each rank makes of it
     ranks: tuple
     memory: frozenset
 
@@ -82,6 +85,7 @@ class Protocol:
     menu: tuple
     # "timeouts": any wait may time out at any moment.
     # "absence": a rank may stop between launches, and waits time out once nothing else can happen.
+    # "mismatch": a rank may launch any call of the menu, whatever the others do.
     fault: str | None = None
     flaw: str | None = None  # a deliberate break
 
@@ -109,6 +113,8 @@ class Protocol:
         steps = [step for rank in range(self.ranks) for step in self._rank_steps(state, rank)]
         stopped = [rank for rank, each in enumerate(state.ranks) if each.stopped]
         has_failed = any(each.health for each in state.ranks)
+        if self.fault == "mismatch":  # nobody is told, so each rank must find it
+            has_failed = all(each.health for each in state.ranks)
         if not steps and not stopped and not has_failed:
             raise Violation("deadlock")
         if self.fault == "timeouts" or (stopped and (has_failed or not steps)):
@@ -134,8 +140,9 @@ class Protocol:
     def _launch(self, state, rank):
         own = state.ranks[rank]
         known = state.calls[own.call :][:1]
-        for call in known or self.menu:
-            chosen = state if known else state._replace(calls=(*state.calls, call))
+        for calls in known or self._choices():
+            call = calls[rank]
+            chosen = state if known else state._replace(calls=(*state.calls, calls))
             if call.vectors:
                 after = _with(chosen, rank, threads=(Thread(),) * call.blocks)
             else:
@@ -144,9 +151,14 @@ class Protocol:
                 after = _with(chosen, rank, call=own.call + 1, epochs=epochs)
             yield f"rank {rank} launches {call}", after
 
+    def _choices(self):
+        if self.fault == "mismatch":
+            return product(self.menu, repeat=self.ranks)
+        return [(call,) * self.ranks for call in self.menu]
+
     def _push(self, state, rank, block):
         own = state.ranks[rank]
-        call, buffer = state.calls[own.call], own.epochs[block]
+        call, buffer = state.calls[own.call][rank], own.epochs[block]
         start, stores = self._start(buffer), set()
         for index in range(block, call.vectors, call.blocks):
             if call.strategy == "oneshot":
@@ -158,6 +170,9 @@ class Protocol:
             assert 0 <= slot < self._buffer_vectors() // (1 + (call.strategy == "twoshot"))
             value = (own.call, rank, index)
             stores |= {Store(to, start + slot, word, value) for to in targets for word in WORDS}
+        if block == 0 and self.flaw != "has no tags":
+            slot, value = start + TAGS_START + rank, (own.call, rank, TAG)
+            stores |= {Store(to, slot, word, value) for to in range(self.ranks) for word in WORDS}
         pushed = state._replace(memory=state.memory | stores)
         name = f"rank {rank} block {block}"
         if own.health != FAILED:
@@ -176,6 +191,13 @@ class Protocol:
         for store in state.memory:
             if store.rank == rank:
                 held.setdefault((store.slot - start, store.word), []).append(store)
+        differ = len(set(state.calls[own.call])) > 1
+        has_tags = all((TAGS_START + sender, 0) in held for sender in range(self.ranks))
+        looks = wait.index == TAG or self.flaw != "compares tags only after the data"
+        if differ and has_tags and looks:
+            yield f"{name} finds that the calls differ", self._fail(state, rank, block)
+        if differ and wait.index == TAG:
+            return
         tested = WORDS[:1] if self.flaw == "tests one word" else WORDS
         if not all((slot, word) in held for slot in wait.slots for word in tested):
             return
@@ -183,7 +205,7 @@ class Protocol:
         for (slot, sender), word in product(zip(wait.slots, wait.senders, strict=True), WORDS):
             values = {store.value for store in held.get((slot, word), ())}
             values |= {"the sentinel"} if word not in tested else set()
-            if wrong := values - {(own.call, sender, wait.index)}:
+            if not differ and (wrong := values - {(own.call, sender, wait.index)}):
                 raise Violation(f"wrong result: {name} takes {wrong.pop()} in call {own.call}")
             seen.update(held[slot, word])
         memory = state.memory if self.flaw == "never clears" else state.memory - seen
@@ -222,7 +244,7 @@ class Protocol:
 
     def _advance(self, state, rank, block, thread):
         own = state.ranks[rank]
-        call, epochs = state.calls[own.call], list(own.epochs)
+        call, epochs = state.calls[own.call][rank], list(own.epochs)
         if thread is None or thread.step == len(self._waits(call, rank, block)):
             thread = None
             advances_absent = block == 0 and self.flaw != "advances only its own epoch"
@@ -231,14 +253,23 @@ class Protocol:
         threads = (*own.threads[:block], thread, *own.threads[block + 1 :])
         if any(threads):
             return _with(state, rank, threads=threads, epochs=tuple(epochs))
+        if len(set(state.calls[own.call])) > 1 and own.health != FAILED:
+            raise Violation(f"wrong result: rank {rank} gets past a call that differs")
         return _with(state, rank, threads=(), epochs=tuple(epochs), call=own.call + 1)
 
     def _current_wait(self, state, rank, block):
         own = state.ranks[rank]
-        return self._waits(state.calls[own.call], rank, block)[own.threads[block].step]
+        return self._waits(state.calls[own.call][rank], rank, block)[own.threads[block].step]
 
     @cache  # noqa: B019
     def _waits(self, call, rank, block):
+        ranks = tuple(range(self.ranks))
+        tags = [Wait(TAG, tuple(TAGS_START + sender for sender in ranks), ranks, None)]
+        return self._data_waits(call, rank, block) + tags * (
+            not block and self.flaw != "has no tags"
+        )
+
+    def _data_waits(self, call, rank, block):
         ranks = tuple(range(self.ranks))
         indices = range(block, call.vectors, call.blocks)
         if call.strategy == "oneshot":

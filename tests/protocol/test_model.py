@@ -30,6 +30,11 @@ def test_no_wrong_result_no_deadlock_and_no_wrong_blame(ranks, menu, fault):
     assert Protocol(ranks, menu, fault).verify() > 100
 
 
+@pytest.mark.parametrize(("ranks", "menu"), [(2, BLOCKS), (3, SMALL[:3])])
+def test_every_rank_fails_in_the_first_call_that_differs(ranks, menu):
+    assert Protocol(ranks, menu, "mismatch").verify() > 100
+
+
 @pytest.mark.parametrize("ranks", [2, 3])
 @pytest.mark.parametrize(
     ("flaw", "menu", "fault", "symptom"),
@@ -44,6 +49,8 @@ def test_no_wrong_result_no_deadlock_and_no_wrong_blame(ranks, menu, fault):
         ("puts sums over inputs", SMALL, None, "wrong result"),
         ("a rank that owns nothing does not wait", SMALL, None, "wrong result"),
         ("receives before it relays", SMALL, None, "deadlock"),
+        ("has no tags", SMALL[:2], "mismatch", "wrong result"),
+        ("compares tags only after the data", SMALL[::2], "mismatch", "deadlock"),
     ],
 )
 def test_a_broken_protocol_is_caught(ranks, flaw, menu, fault, symptom):

@@ -11,6 +11,13 @@ constexpr int kMaxWorld = 72;
 constexpr int kMaxBlocks = 512;
 constexpr int kWarp = 32;
 
+// Nearly every call waits for the wire, and counting that wait delays its next poll. So one call
+// stands for many. Multiples of the golden ratio pick it, as they keep in step with no period.
+constexpr uint32_t kCallsPerSample = 32;
+__host__ __device__ constexpr bool is_sampled(uint32_t epoch) {
+  return epoch * 0x9E3779B9u <= UINT32_MAX / kCallsPerSample;
+}
+
 struct Control {  // follows the buffers, and starts as zeros
   uint32_t failed;
   uint32_t reported;
@@ -19,11 +26,16 @@ struct Control {  // follows the buffers, and starts as zeros
   alignas(128) unsigned long long waited_ns[kMaxWorld];  // for each peer, over all calls
   // Calls finished. In device memory for graph replay; one copy a block, so none waits for another.
   alignas(128) uint32_t epochs[kMaxBlocks];
+  uint4 tags[2][kMaxWorld];  // by buffer and sender
 };
 
 struct Status {  // pinned host memory
   uint32_t failed;
-  uint32_t absent[kMaxWorld];
+  uint32_t hold;  // while the host has this set, a failed launch does not end
+  struct {
+    uint32_t absent;
+    uint32_t tag[4];  // zeros unless the ranks made different calls
+  } ranks[kMaxWorld];
 };
 
 // A kernel for fewer ranks takes the start of the launcher's.
@@ -48,6 +60,7 @@ struct Call {
   uint32_t prefetch_bytes;
   uint32_t prefetch_piece_bytes;  // for one warp after one poll
   bool starts_early, release_early;
+  uint4 tag;  // no word of it is zero
 };
 
 }  // namespace fiar

@@ -94,7 +94,11 @@ __global__ void __launch_bounds__((max_threads<Strategy, Prologue, Epilogue, Qua
     if constexpr (!kManyRows) break;
     load_parts(token);
   }
-  if (first.index == 0 && !progress.failed) store_word(&control.entered, epoch + 1);
+  const bool handles_tags = block == 0 && threadIdx.x < kWarp;
+  if (handles_tags && !progress.failed) {
+    send_tag(space, call, epoch);
+    store_word(&control.entered, epoch + 1);
+  }
   if constexpr (kSimulatedWireNs > 0) progress.sent_ns = now_ns();
   __syncwarp();
   if constexpr (kIsCluster) row.finish_set_up();
@@ -106,11 +110,12 @@ __global__ void __launch_bounds__((max_threads<Strategy, Prologue, Epilogue, Qua
   }
 
   if constexpr (!kLoadsEarly) load_first_operands();
-  uint4 ahead = strategy.peek(nearest.index);
+  uint4 ahead = strategy.peek(nearest.index), tag{};
 #pragma unroll 1
   for (uint32_t token = first.token;; token += gridDim.y) {
     const Position at = position(token), next = position(token + gridDim.y);
     const uint4 sum = at.is_active ? strategy.receive(at.index, ahead) : uint4{};
+    if (!kManyRows && handles_tags) tag = peek_tag(space, epoch);  // it came with the data
     const auto own = loaded;
     if (kManyRows && next.is_active) {
       ahead = strategy.peek(next.index);
@@ -132,6 +137,7 @@ __global__ void __launch_bounds__((max_threads<Strategy, Prologue, Epilogue, Qua
       control.epochs[absent] = epoch + 1;
     }
   }
+  if (handles_tags) receive_tags(space, call, progress, tag);
   if (progress.failed) report_failure(space, progress);
 }
 

@@ -103,8 +103,8 @@ ffi::Function bind(int device, int rank, ffi::Array<int64_t> peers, int64_t mult
                    bool pdl, bool release_early, ffi::Array<ffi::Array<ffi::Any>> rules,
                    ffi::Array<int64_t> constants, int epilogue_word, int quantiser_word,
                    uint32_t vectors, uint32_t row_vectors, uint32_t first_token, int64_t hidden,
-                   int64_t kernel, unsigned row_blocks, unsigned rows, unsigned threads,
-                   bool is_cluster) {
+                   ffi::Array<uint32_t> tag, int64_t kernel, unsigned row_blocks, unsigned rows,
+                   unsigned threads, bool is_cluster) {
   WorkspaceOf<kMaxWorld> space{};
   for (size_t peer = 0; peer < peers.size(); ++peer) {
     space.peers[peer] = reinterpret_cast<uint4*>(peers[peer]);
@@ -120,7 +120,7 @@ ffi::Function bind(int device, int rank, ffi::Array<int64_t> peers, int64_t mult
   const int64_t warps = row_blocks * rows * threads / kWarp;
   const uint32_t piece_bytes = std::clamp<int64_t>(kPrefetchBytesAPoll / warps / 512, 1, 128) * 512;
   const Call bound{vectors, row_vectors, first_token, 1.0f / hidden, nullptr, 0, piece_bytes,
-                   pdl,     release_early};
+                   pdl,     release_early, {tag[0], tag[1], tag[2], tag[3]}};
   const OperandReader reader({kDLCUDA, device}, rules);
   std::array<Word, kMaxWords> fixed{};
   for (size_t i = 0; i < constants.size(); ++i) fixed.at(i).integer = constants[i];
@@ -147,6 +147,7 @@ ffi::Function bind(int device, int rank, ffi::Array<int64_t> peers, int64_t mult
 }
 
 int64_t control_bytes() { return sizeof(Control); }
+int64_t tags_offset_bytes() { return offsetof(Control, tags); }
 int64_t waits_offset_bytes() { return offsetof(Control, waited_ns); }
 
 }  // namespace
@@ -156,4 +157,5 @@ TVM_FFI_DLL_EXPORT_TYPED_FUNC(bind, fiar::bind);
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(control_bytes, fiar::control_bytes);
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(max_threads, fiar::max_threads);
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(resident_rows, fiar::resident_rows);
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(tags_offset_bytes, fiar::tags_offset_bytes);
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(waits_offset_bytes, fiar::waits_offset_bytes);

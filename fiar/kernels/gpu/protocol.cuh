@@ -11,9 +11,13 @@
 // puts kSentinel back. A rank waits for every word that is sent to it, its own multicast echo too:
 // an echo that landed after the clear would be summed as a peer's data two calls on.
 //
-// Reuse. Every call makes each rank depend on every other. So when a rank pushes for call n + 2,
-// it has finished call n + 1, every peer has started call n + 1, and every peer has therefore
-// finished clearing after call n. A call of no tokens has no such dependency and must not launch.
+// Tags. Beside its data, each launch pushes a tag of its shape, dtype, strategy and chunk to every
+// rank. The first warp does so, and does not end until it holds the same tag from all of them. It
+// then clears them. No data waits for a tag, so they travel and are read in the data's shadow.
+//
+// Reuse. The tags make each rank depend on every other in every call. So when a rank pushes for
+// call n + 2, it has finished call n + 1, every peer has started call n + 1, and every peer has
+// therefore finished clearing after call n.
 //
 // Progress. Pushes never wait, and a sum waits only for pushes, so the waits form no cycle. A block
 // sends, sums and receives its own vectors only, so it waits for none but its counterparts on other
@@ -22,6 +26,10 @@
 // Failure. Every wait has a deadline. A rank that misses it writes NaN, marks itself and all peers
 // failed, and names the absent ranks. A failed rank pushes nothing, or a replaying graph would
 // overwrite data that the late rank then sums without any error.
+//
+// If tags differ, every rank holds one that is not its own, so on each a wait grows long. That wait
+// finds the whole set, which is the same everywhere, and fails its rank. So no rank gets past the
+// first call that differs. Its outputs may hold mixed sums, but the failure is in Status before it ends.
 #pragma once
 
 #include "call.h"
@@ -39,9 +47,10 @@ using Workspace = WorkspaceOf<kWorld>;
 struct Progress {
   uint32_t epoch;
   bool failed;
-  int overdue_rank;  // whose data this thread timed out on, or -1
+  int overdue_rank;  // whose data this thread timed out on, or -1, or kCallsDiffer
   uint32_t sent_ns;  // only with a simulated wire
 };
+constexpr int kCallsDiffer = -2;
 
 __device__ __forceinline__ uint64_t now_ns() {
   uint64_t time_ns;
@@ -130,6 +139,23 @@ __device__ __forceinline__ bool has_crossed(const Progress& progress, int hops) 
   return kSimulatedWireNs == 0 || uint32_t(now_ns()) - progress.sent_ns >= hops * kSimulatedWireNs;
 }
 
+__device__ __forceinline__ bool are_equal(uint4 a, uint4 b) {
+  return ((a.x ^ b.x) | (a.y ^ b.y) | (a.z ^ b.z) | (a.w ^ b.w)) == 0;
+}
+
+// False until every rank's tag is there, so that all ranks name the same ones.
+__device__ __forceinline__ bool calls_differ(const Workspace& space, const Call& call, uint32_t epoch) {
+  const auto* words = reinterpret_cast<const uint32_t*>(space.control->tags[epoch % 2]);
+  bool differ = false;
+#pragma unroll 1
+  for (int i = 0; i < 4 * kWorld; ++i) {
+    const uint32_t word = load_word(words + i);
+    if (word == 0) return false;
+    differ |= word != (&call.tag.x)[i % 4];
+  }
+  return differ;
+}
+
 // Polls until `all_arrived()`, or the call has failed. The clock and the failure flag stay out of
 // the way until the wait is already long.
 template <typename Poll, typename Blame, typename Meanwhile>
@@ -145,9 +171,10 @@ __device__ __forceinline__ void wait_for(const Workspace& space, const Call& cal
     if (since_ns == 0) since_ns = now_ns();
     // The timeout is in host memory, so only a wait of milliseconds goes to read it.
     if (progress.failed || spins % 16384 != 16383) continue;
-    if (now_ns() - since_ns > *static_cast<const volatile uint64_t*>(space.timeout_ns)) {
+    const bool differ = calls_differ(space, call, progress.epoch);
+    if (differ || now_ns() - since_ns > *static_cast<const volatile uint64_t*>(space.timeout_ns)) {
       progress.failed = true;
-      progress.overdue_rank = first_missing();
+      progress.overdue_rank = differ ? kCallsDiffer : first_missing();
       store_word(&space.control->failed, 1);
     }
   }
@@ -155,6 +182,36 @@ __device__ __forceinline__ void wait_for(const Workspace& space, const Call& cal
 
 __device__ __forceinline__ Control* control_of(const Workspace& space, int rank) {
   return reinterpret_cast<Control*>(space.peers[rank] + 2 * space.buffer_vectors);
+}
+
+// One whole warp of a launch runs these three, a rank to a lane.
+__device__ __forceinline__ void send_tag(const Workspace& space, const Call& call, uint32_t epoch) {
+#pragma unroll
+  for (int first = 0; first < kWorld; first += kWarp) {
+    const int rank = first + threadIdx.x;
+    if (rank >= kWorld) break;
+    push(&control_of(space, rank)->tags[epoch % 2][space.rank], call.tag);
+    warm(&space.control->tags[epoch % 2][rank]);
+  }
+}
+
+__device__ __forceinline__ uint4 peek_tag(const Workspace& space, uint32_t epoch) {
+  return poll(&space.control->tags[epoch % 2][min(threadIdx.x, kWorld - 1)]);
+}
+
+__device__ __forceinline__ void receive_tags(const Workspace& space, const Call& call,
+                                             Progress& progress, uint4 peeked) {
+  uint4* tags = space.control->tags[progress.epoch % 2];
+#pragma unroll 1
+  for (int rank = threadIdx.x; rank < kWorld; rank += kWarp) {
+    if (rank < kWarp && are_equal(peeked, call.tag)) continue;
+    wait_for(
+        space, call, progress, [&] { return are_equal(poll(tags + rank), call.tag); },
+        [&] { return rank; }, [](uint32_t) {});
+  }
+  if (__any_sync(0xFFFFFFFFu, progress.failed)) return;  // they are the evidence
+#pragma unroll 1
+  for (int rank = threadIdx.x; rank < kWorld; rank += kWarp) tags[rank] = {};
 }
 
 __device__ __forceinline__ void tell_all_absent(const Workspace& space, int absent_rank) {
@@ -166,7 +223,16 @@ __device__ __forceinline__ void tell_all_absent(const Workspace& space, int abse
 
 // Run by failed threads as they leave.
 __device__ __forceinline__ void report_failure(const Workspace& space, const Progress& progress) {
-  if (progress.overdue_rank >= 0 && atomicExch(&space.control->reported, 1) == 0) {
+  const bool reports = progress.overdue_rank != -1 && atomicExch(&space.control->reported, 1) == 0;
+  if (reports && progress.overdue_rank == kCallsDiffer) {
+    const auto* words = reinterpret_cast<const uint32_t*>(space.control->tags[progress.epoch % 2]);
+#pragma unroll 1
+    for (int i = 0; i < 4 * kWorld; ++i) {
+      store_word(&space.status->ranks[i / 4].tag[i % 4], load_word(words + i));
+    }
+    __threadfence_system();
+    store_word(&space.status->failed, 1);
+  } else if (reports) {
     // The overdue rank may itself be waiting, as an owner does, so ask who never started the call.
     bool named = false;
 #pragma unroll 1
@@ -188,11 +254,12 @@ __device__ __forceinline__ void report_failure(const Workspace& space, const Pro
 #pragma unroll 1
   for (int rank = 0; rank < kWorld; ++rank) {
     if (load_word(&space.control->absent[rank])) {
-      store_word(&space.status->absent[rank], 1);
+      store_word(&space.status->ranks[rank].absent, 1);
       __threadfence_system();
       store_word(&space.status->failed, 1);
     }
   }
+  while (load_word(&space.status->hold)) __nanosleep(1000000);
 }
 
 }  // namespace fiar

@@ -8,9 +8,7 @@
 namespace fiar {
 
 constexpr int kLineVectors = 8;  // in a line of L2
-// Nearly every call waits for the wire, and counting delays its next poll. So the first polls of a
-// wait are counted only in one call that stands for many: a prime, so that it moves over the layers.
-constexpr uint32_t kSampledPolls = 32, kCallsPerSample = 31;
+constexpr uint32_t kSampledPolls = 32;  // the first of a wait, counted only if the call is_sampled
 
 struct Exchange {
   const Workspace& space;
@@ -25,7 +23,7 @@ struct Exchange {
   template <typename T>
   __device__ __forceinline__ uint4 sum_ranks(const uint4* slots, uint32_t stride, bool is_scribe) const {
     constexpr int kBatch = kWorld < 8 ? kWorld : 8;  // polled together
-    const uint32_t uncounted_polls = progress.epoch % kCallsPerSample ? kSampledPolls : 0;
+    const uint32_t uncounted_polls = is_sampled(progress.epoch) ? 0 : kSampledPolls;
     Floats<T> total;
 #pragma unroll
     for (float& element : total.at) element = -0.0f;  // the identity of addition

@@ -8,7 +8,7 @@ from typing import Any
 
 from fiar.capacity.layouts import BACKEND_NAMES
 from fiar.capacity.route import COLLECTIVE
-from fiar.capacity.units import MAX_BYTES, MIB
+from fiar.capacity.units import MAX_BYTES, MIB, parse_count
 from fiar.errors import UsageError
 from fiar.files import read_file, write_json
 
@@ -59,10 +59,10 @@ def load_profile(path: str | os.PathLike[str]) -> Profile:
 def _read_tuning(entry: Any, path: object) -> Tuning:
     if not isinstance(entry, dict) or entry.get("backend") not in BACKEND_NAMES:
         raise UsageError(f"profile {path} is damaged: {entry!r:.80} names no backend")
+    sizes = []
     for key, least in ("oneshot_limit_bytes", 0), ("cutoff_bytes", 1):
-        size = entry.get(key, "nothing")
-        if size is not None and not (type(size) is int and least <= size <= MAX_BYTES):
-            raise UsageError(
-                f"profile {path} is damaged: {key} must be null or whole bytes, not {size!r:.40}"
-            )
-    return Tuning(entry["backend"], entry["oneshot_limit_bytes"], entry["cutoff_bytes"])
+        size, name = entry.get(key, "nothing"), f"profile {path} is damaged: {key}"
+        sizes.append(
+            None if size is None else parse_count(size, name, minimum=least, maximum=MAX_BYTES)
+        )
+    return Tuning(entry["backend"], *sizes)

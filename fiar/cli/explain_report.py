@@ -5,15 +5,14 @@ from typing import Any
 import click
 
 from fiar.cli.output import format_pairs, paragraph, print_table
-from fiar.diagnosis.causes import Cause
-from fiar.diagnosis.diagnose import Diagnosis
-from fiar.diagnosis.finding import Finding
+from fiar.diagnosis.causes import Cause, Diagnosis
+from fiar.diagnosis.findings import Finding
+from fiar.diagnosis.mnnvl import STRATEGY_WORDS
 from fiar.errors import name_ranks
 
 _FINDINGS_LISTED = 50
 _FINDINGS_IN_FULL = 5
 _CANDIDATES_SHOWN = 12
-_STRATEGY_WORDS = {"oneshot": "one-shot", "twoshot": "two-shot", None: "either"}
 
 
 def as_json(diagnosis: Diagnosis) -> dict[str, Any]:
@@ -52,12 +51,12 @@ def _cause_json(cause: Cause) -> dict[str, Any]:
 
 
 def _finding_json(finding: Finding) -> dict[str, Any]:
-    sighting = finding.sighting
+    error = finding.error
     return {
-        "kind": sighting.kind,
-        "line": sighting.line,
-        "count": sighting.count,
-        "workers": sorted(sighting.workers, key=lambda name: (len(name), name)),
+        "kind": error.kind,
+        "line": error.first.line,
+        "count": error.count,
+        "workers": sorted(error.workers, key=lambda name: (len(name), name)),
         "buffer_bytes": finding.buffer_bytes,
         "required_bytes": finding.required_bytes,
         "candidates": [
@@ -72,7 +71,7 @@ def _finding_json(finding: Finding) -> dict[str, Any]:
 
 def print_for_people(diagnosis: Diagnosis, name: str) -> None:
     log = f"{name} ({_counted(diagnosis.lines, 'line')})"
-    detailed = {each.sighting.kind for each in diagnosis.findings}
+    detailed = {each.error.kind for each in diagnosis.findings}
     others = [each for each in diagnosis.causes if each.known.name not in detailed]
     if count := len(diagnosis.findings) + len(others):
         paragraph(f"{_counted(count, 'error')} found in {log}.")
@@ -114,8 +113,8 @@ def _print_findings(findings: list[Finding]) -> None:
     shown: list[str] = []
     rest = []
     for finding in findings:
-        if len(shown) < _FINDINGS_IN_FULL or finding.sighting.kind not in shown:
-            shown.append(finding.sighting.kind)
+        if len(shown) < _FINDINGS_IN_FULL or finding.error.kind not in shown:
+            shown.append(finding.error.kind)
             _print_finding(finding)
         else:
             rest.append(finding)
@@ -130,11 +129,11 @@ def _print_findings(findings: list[Finding]) -> None:
 
 
 def _print_finding(finding: Finding) -> None:
-    sighting = finding.sighting
-    workers = f" from {_counted(len(sighting.workers), 'worker')}" if sighting.workers else ""
+    error = finding.error
+    workers = f" from {_counted(len(error.workers), 'worker')}" if error.workers else ""
     click.echo()
     paragraph(
-        f"Line {sighting.line}: {finding.title} ({_counted(sighting.count, 'time')}{workers})."
+        f"Line {error.first.line}: {finding.title} ({_counted(error.count, 'time')}{workers})."
     )
     if finding.required_bytes is not None:
         click.echo(
@@ -149,7 +148,7 @@ def _print_finding(finding: Finding) -> None:
                     each.tp or "-",
                     each.hidden,
                     each.dtype,
-                    _STRATEGY_WORDS[each.strategy] + (", if forced" if each.forced else ""),
+                    STRATEGY_WORDS[each.strategy] + (", if forced" if each.forced else ""),
                     format_pairs([[each.tokens[0], each.tokens[-1]]]),
                 ]
                 for each in finding.candidates[:_CANDIDATES_SHOWN]

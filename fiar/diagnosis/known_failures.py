@@ -1,17 +1,29 @@
-"""The table of known failures in known_failures.toml, and what a line matches of it.
+"""The tables in known_failures.toml, and what one line matches of them.
 
 RE2 tries all patterns in one pass, in time that is linear in the text whatever the text is.
 """
 
+import re
 import tomllib
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 from importlib.resources import files
-from typing import Any, Literal
+from typing import Literal
 
 import re2
 
-Role = Literal["hardware", "cause", "warning", "suspect", "symptom", "notice", "echo", "harmless"]
+Engine = Literal["vllm", "sglang"]
+Role = Literal[
+    "hardware",
+    "cause",
+    "warning",
+    "suspect",
+    "symptom",
+    "notice",
+    "step",
+    "hint",
+    "echo",
+    "harmless",
+]
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,6 +36,8 @@ class KnownFailure:
     suspect   is one if it comes first, and otherwise follows from what does
     symptom   follows from any of those, and is the root only without one
     notice    is worth telling only if nothing else is wrong
+    step      begins a step of start-up, and tells where a log that shows no error stopped
+    hint      is no failure, but may explain a hang
     echo      says that something failed but not what, and is never a cause
     harmless  only has the words of a failure
     """
@@ -40,64 +54,68 @@ class KnownFailure:
     remedy: str = ""
     vllm: str = ""  # more of the remedy, for that engine's users
     sglang: str = ""
-    unfused: str = ""  # what switching the fused all-reduce off would be good for
+    switch_off: str = ""  # what switching the failed all-reduce off would be good for
     command: str = ""
+
+
+def squeeze(text: str) -> str:
+    """Lower case, with no spaces or decoration: the same however it was wrapped."""
+    return re.sub(r"[^a-z0-9:()_.]+", "", text.lower())
+
+
+def _squeezed_pattern(template: str) -> re.Pattern[str]:
+    fields = {
+        "n": r"(\d{1,15})(?:\.0)?",  # a fractional size limit makes vLLM's token counts floats
+        "digit": r"([1248])",
+        "name": r"(\w{1,80}?)",
+    }
+    parts = re.split(r"\{(\w+)\}", template)
+    parts[::2] = [re.escape(squeeze(text)) for text in parts[::2]]
+    parts[1::2] = [fields[name] for name in parts[1::2]]
+    return re.compile("".join(parts))
 
 
 _TABLE = tomllib.loads(
     files(__package__).joinpath("known_failures.toml").read_text(encoding="utf-8")
 )
 KNOWN_FAILURES = [KnownFailure(**row) for row in _TABLE["failure"]]
-# A place holds for its own line and its traceback, and a lingering one for the lines after it too.
+CAPACITY_MESSAGES = {kind: _squeezed_pattern(text) for kind, text in _TABLE["capacity"].items()}
+SWITCHES: dict[str, dict[str, str]] = _TABLE["switches"]
+ENGINES: dict[Engine, str] = _TABLE["engines"]
+SETTINGS: list[str] = _TABLE["settings"]
 LINGERING_PLACES: dict[str, str] = _TABLE["lingering_places"]
 PLACES: dict[str, str] = _TABLE["places"] | LINGERING_PLACES
-# What shows that the server went on after a warning: of any kind ("all"), or of one.
 RECOVERY: dict[str, str] = _TABLE["recovery"]
+SYNTAX: dict[str, str] = _TABLE["syntax"]
 
-TRACEBACK = r"Traceback \(most recent call last"
-SPAWNED = r"-- Process \d+ terminated"  # names the rank of the traceback after it
-FRAME = r'File \\*"[^"]*", line \d+'
-EXCEPTION = r"(?-i:(^|[\s\]):])[\w.]*(Error|Exception))(: |\s*$)"
-CODE = (
-    r"(?-i:\braise \w[\w.]*(\(|\s*$| from )|\b(logger|logging|warnings)\.\w+\(|\bexcept [\w.(]"
-    r"|\bassert \w.*, f?[\"(]|[\s(]f\"|\" in (str\(|\w+(\.lower\(\))?[:)]))"
-)
-REQUEST = r"Received request |Request \S+ details|Generated response |(Receive|Finish): obj="
+# Each pattern of a failure, with its row and the place that it needs. The first that holds counts.
+RULES = [
+    (pattern, known, place)
+    for known in KNOWN_FAILURES
+    for place, patterns in (("", known.says), *known.says_in.items())
+    for pattern in patterns
+]
+_PATTERNS = [
+    *(pattern for pattern, _, _ in RULES),
+    *(pattern for table in (ENGINES, PLACES, RECOVERY, SYNTAX) for pattern in table.values()),
+    *SETTINGS,
+]
 
 
-def _options() -> Any:
+def _compile_patterns() -> re2.Set:
     options = re2.Options()
     options.encoding = re2.Options.Encoding.LATIN1
     options.case_sensitive = False
-    options.never_capture = True
     options.max_mem = 32 << 20
-    return options
+    patterns = re2.Set.SearchSet(options)
+    for pattern in _PATTERNS:
+        patterns.Add(pattern)
+    patterns.Compile()
+    return patterns
 
 
-def any_of(patterns: Iterable[str]) -> Any:
-    return re2.compile(f"(?m){'|'.join(f'(?:{each})' for each in patterns)}".encode(), _options())
+_PATTERN_SET = _compile_patterns()
 
 
-class _Matcher:
-    def __init__(self) -> None:
-        self._rules = [
-            (known, place, pattern)
-            for known in KNOWN_FAILURES
-            for place, patterns in (("", known.says), *known.says_in.items())
-            for pattern in patterns
-        ]
-        marks = TRACEBACK, FRAME, EXCEPTION, CODE, REQUEST, *PLACES.values(), *RECOVERY.values()
-        self._patterns = [*(pattern for _, _, pattern in self._rules), *marks]
-        self._set = re2.Set.SearchSet(_options())
-        for pattern in self._patterns:
-            self._set.Add(pattern)
-        self._set.Compile()
-
-    def match(self, line: bytes) -> tuple[list[tuple[KnownFailure, str]], set[str]]:
-        """The rows, each with the place that it needs, and every pattern that matched."""
-        found = sorted(self._set.Match(line) or ())
-        rules = [self._rules[index][:2] for index in found if index < len(self._rules)]
-        return rules, {self._patterns[index] for index in found}
-
-
-match = _Matcher().match
+def matching_patterns(line: str) -> set[str]:
+    return {_PATTERNS[index] for index in _PATTERN_SET.Match(line.encode(errors="replace")) or ()}

@@ -1,62 +1,97 @@
-"""Explains "The buffer size in the given workspace is insufficient"."""
+"""From the bytes that an mnnvl call needed, back to the shapes that need exactly those."""
 
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import lru_cache
 from itertools import product
 
-from fiar.capacity import Capacity, MnnvlLayout, Router
-from fiar.diagnosis import remedies
-from fiar.diagnosis.finding import Finding, Flags, Logged
-from fiar.diagnosis.scan import Sighting
-from fiar.diagnosis.shapes import Candidate, mnnvl_candidates
+from fiar.capacity import Capacity, MnnvlLayout, Router, Strategy, element_bytes
+from fiar.capacity.layouts import VECTOR_BYTES
 
-_TITLE = "FlashInfer's mnnvl workspace is too small for a call"
-_WORDS = {"oneshot": "one-shot", "twoshot": "two-shot"}
+STRATEGY_WORDS = {"oneshot": "one-shot", "twoshot": "two-shot", None: "either"}
+MAX_GUESSED_HIDDEN = 32768
+# Only for the order of the list.
+_USUAL_HIDDEN = (7168, 8192, 6144, 5120, 4096, 16384, 12288, 3584, 3072, 2880, 2560, 2048, 1024)
 
 
-def explain_mnnvl(sighting: Sighting, flags: Flags, logged: Logged) -> Finding:
-    buffer_bytes, required_bytes = map(int, sighting.fields)
-    candidates, notes = _narrow(required_bytes, flags, logged)
-    with_fiar, without_fiar = remedies.PLUGIN, remedies.in_stock_vllm(sighting.path)
-    # The list can hold a forced twin of a call, but the cause is told for one shape only.
-    shapes = {(each.tp, each.hidden) for each in candidates}
-    if required_bytes <= buffer_bytes:
-        cause = "These numbers would fit, so FlashInfer did not print them: the log is garbled."
-    elif len(shapes) == 1:
-        call = candidates[0]
-        assert call.tp and call.hidden
-        capacity = Capacity(MnnvlLayout(call.tp), buffer_bytes // 32 * 32)
-        cause = _cause(call, call.hidden, capacity, logged)
-        with_fiar += _route(call, call.hidden, capacity)
-        if sighting.path is None:
-            without_fiar += (
-                " Calling FlashInfer yourself: create the workspace with hidden_dim="
-                f"{call.hidden} and max_token_num of at least {call.tokens[-1]}"
-                + (", and leave the strategy to AUTO." if call.forced else ".")
-            )
-    else:
-        cause = (
-            "The workspace was made for something narrower or for fewer tokens, or the caller "
-            "forced a strategy. The first caller fixes its size, and a call gets one of its three "
-            "buffers."
-        )
-        missing = [
-            name for name, given in (("--tp", flags.tp), ("--hidden", flags.widths)) if not given
+@dataclass(frozen=True)
+class Candidate:
+    """A call that gives the message. `forced`: AUTO would have picked the other strategy."""
+
+    tp: int | None
+    hidden: int
+    dtype: str
+    strategy: Strategy | None
+    tokens: range
+    forced: bool = False
+
+
+@dataclass(frozen=True)
+class Flags:
+    """What the user says. It outranks the log."""
+
+    tp: int | None = None
+    hidden_sizes: tuple[int, ...] = ()
+    dtype: str | None = None
+
+
+@dataclass(frozen=True)
+class Logged(Flags):
+    """What the log says about the run in which an error came."""
+
+    min_tp: int = 1  # from the names of the workers that failed
+    created_for: str | None = None  # TOKENSxHIDDEN
+
+
+@lru_cache(maxsize=64)
+def mnnvl_candidates(
+    required_bytes: int, world_sizes: tuple[int, ...], hidden_sizes: tuple[int, ...], dtype: str
+) -> tuple[Candidate, ...]:
+    """The likeliest first. With no `hidden_sizes`, it tries multiples of 64, then all others."""
+    layouts = [MnnvlLayout(tp) for tp in world_sizes if tp in MnnvlLayout.world_sizes]
+    item_bytes = element_bytes(dtype)
+    steps = 64, VECTOR_BYTES // item_bytes
+    given = list(dict.fromkeys(hidden_sizes))
+    for tried in [given] if given else [range(n, MAX_GUESSED_HIDDEN + 1, n) for n in steps]:
+        found = [
+            candidate
+            for hidden in tried
+            if required_bytes and required_bytes % hidden == 0
+            for layout in layouts
+            if required_bytes % (hidden * item_bytes * layout.world_size) == 0  # either strategy
+            for candidate in _solve(layout, required_bytes, hidden, dtype, hidden * item_bytes)
         ]
-        if candidates and missing:
-            notes.append(f"Give {' and '.join(missing)} to narrow the list.")
-    return Finding(
-        sighting,
-        _TITLE,
-        buffer_bytes,
-        required_bytes,
-        cause,
-        with_fiar,
-        without_fiar,
-        candidates,
-        notes,
-    )
+        if found:
+            return tuple(sorted(found, key=_likelihood))
+    return ()
 
 
-def _narrow(required_bytes: int, flags: Flags, logged: Logged) -> tuple[list[Candidate], list[str]]:
+@lru_cache(maxsize=4096)
+def _crossover_tokens(world_size: int, hidden: int, dtype: str) -> int:
+    return Capacity(MnnvlLayout(world_size), 0).crossover_tokens(hidden, dtype)
+
+
+def _solve(
+    layout: MnnvlLayout, needed: int, hidden: int, dtype: str, row_bytes: int
+) -> Iterator[Candidate]:
+    tp = layout.world_size
+    crossover = _crossover_tokens(tp, hidden, dtype)
+    tokens = needed // (row_bytes * tp)
+    if layout.required_bytes("oneshot", tokens, row_bytes) == needed:
+        yield Candidate(tp, hidden, dtype, "oneshot", range(tokens, tokens + 1), tokens > crossover)
+    last = needed // (2 * row_bytes)
+    if layout.required_bytes("twoshot", last, row_bytes) == needed:
+        span = range(last - tp + 1, last + 1)
+        yield Candidate(tp, hidden, dtype, "twoshot", span, last <= crossover)
+
+
+def _likelihood(candidate: Candidate) -> tuple[object, ...]:
+    hidden, tp = candidate.hidden, candidate.tp or 0
+    usual = _USUAL_HIDDEN.index(hidden) if hidden in _USUAL_HIDDEN else len(_USUAL_HIDDEN)
+    return candidate.forced, usual, abs(tp - 8), -hidden
+
+
+def narrow(required_bytes: int, flags: Flags, logged: Logged) -> tuple[list[Candidate], list[str]]:
     """Flags always hold. What the log says is dropped where it would leave no shape at all."""
     every_tp = list(MnnvlLayout.world_sizes)
     tps: list[tuple[list[int], str]] = [(every_tp, "")]
@@ -68,9 +103,9 @@ def _narrow(required_bytes: int, flags: Flags, logged: Logged) -> tuple[list[Can
     if flags.tp:
         clash = logged.tp not in (None, flags.tp)
         tps = [([flags.tp], f"The log says TP {logged.tp}, not {flags.tp}." if clash else "")]
-    widths = [(flags.widths, "")]
-    if logged.widths and not flags.widths:
-        widths.insert(0, (logged.widths, "The width is a hidden_size from the log."))
+    hidden_sizes = [(flags.hidden_sizes, "")]
+    if logged.hidden_sizes and not flags.hidden_sizes:
+        hidden_sizes.insert(0, (logged.hidden_sizes, "The hidden size is from the log."))
     dtypes = (
         [(flags.dtype, "")]
         if flags.dtype
@@ -81,44 +116,47 @@ def _narrow(required_bytes: int, flags: Flags, logged: Logged) -> tuple[list[Can
             ("float32", "No 16-bit shape gives these bytes, so float32 was assumed."),
         ]
     )
-    for (tp, tp_note), (hidden, width_note), (dtype, dtype_note) in product(tps, widths, dtypes):
+    for (tp, tp_note), (hidden, hidden_note), (dtype, dtype_note) in product(
+        tps, hidden_sizes, dtypes
+    ):
         if found := mnnvl_candidates(required_bytes, tuple(tp), tuple(hidden), dtype):
-            return list(found), list(filter(None, [tp_note, width_note, dtype_note]))
-    advice = " A drafter has a width of its own: try without --hidden." if flags.widths else ""
+            return list(found), list(filter(None, [tp_note, hidden_note, dtype_note]))
+    advice = (
+        " A drafter has its own hidden size: try without --hidden." if flags.hidden_sizes else ""
+    )
     if flags.tp and flags.tp not in every_tp:
         advice = f" mnnvl takes {MnnvlLayout.world_sizes_text} ranks."
     which = " that the flags allow" if flags != Flags() else ""
     return [], [f"No shape{which} needs exactly {required_bytes} bytes.{advice}"]
 
 
-def _cause(call: Candidate, hidden: int, capacity: Capacity, logged: Logged) -> str:
-    assert call.strategy
+def describe_call(call: Candidate, capacity: Capacity, logged: Logged) -> str:
     tokens = _spans([call.tokens])
     text = (
-        f"{tokens} token{'s' * (tokens != '1')} of width {hidden} on {call.tp} ranks, "
-        f"{_WORDS[call.strategy]}"
+        f"{tokens} token{'s' * (tokens != '1')} of hidden size {call.hidden} on {call.tp} ranks, "
+        f"{STRATEGY_WORDS[call.strategy]}"
     )
-    auto = capacity.auto_tokens(hidden, call.dtype)
+    auto = capacity.auto_tokens(call.hidden, call.dtype)
     if call.forced and any(call.tokens[-1] in span for span in auto):
         text += ", forced by the caller on a workspace that was sized for AUTO."
     else:
-        # A workspace made for n tokens of this width takes all of 1 to n.
+        # A workspace made for n tokens of this hidden size takes all of 1 to n.
         most = auto[0][-1] if auto and auto[0].start == 1 else 0
         text += ", forced by the caller" * call.forced
         text += ", on a workspace made for something narrower"
         if logged.created_for:
             text += f" or shorter: the log shows it created for {logged.created_for}."
         else:
-            text += f" (or for at most {most} tokens of this width)." if most else "."
+            text += f" (or for at most {most} tokens of this hidden size)." if most else "."
         text += " The first caller fixes its size, and a call gets one of its three buffers."
-    return f"{text} At this width AUTO fits {_spans(auto)} tokens."
+    return f"{text} At this hidden size AUTO fits {_spans(auto)} tokens."
 
 
-def _route(call: Candidate, hidden: int, capacity: Capacity) -> str:
-    route = Router(capacity).route(call.tokens[-1], hidden, call.dtype)
+def describe_route(call: Candidate, capacity: Capacity) -> str:
+    route = Router(capacity).route(call.tokens[-1], call.hidden, call.dtype)
     if route.strategy is None:
-        return " On this very buffer the call would take the plain collective."
-    how = f"in {route.chunks} chunks" if route.chunks > 1 else _WORDS[route.strategy]
+        return " On this very buffer the call would take the fallback."
+    how = f"in {route.chunks} chunks" if route.chunks > 1 else STRATEGY_WORDS[route.strategy]
     return f" On this very buffer the call would go {how}."
 
 

@@ -3,6 +3,7 @@
 import pytest
 
 from fiar import UsageError
+from fiar.capacity.profile import Profile, Tuning, load_profile, save_profile
 from fiar.capacity.units import VLLM_COUNT_UNITS, parse_count
 from fiar.cli.output import print_table, printable
 
@@ -52,3 +53,10 @@ def test_a_count_in_any_usual_spelling(value):
 def test_what_is_no_count_is_refused_by_name(value):
     with pytest.raises(UsageError, match="hidden_size must be a whole number from 1 to"):
         parse_count(value, "hidden_size")
+
+
+@pytest.mark.parametrize("size", ["4096.0", '"4096"'])
+def test_a_profiles_sizes_are_read_as_other_tools_write_them(tmp_path, size):
+    save_profile(Profile({}, (Tuning("cuda", 0, 4096),)), path := tmp_path / "profile.json")
+    path.write_text(path.read_text().replace("4096", size))
+    assert load_profile(path).tunings == (Tuning("cuda", 0, 4096),)

@@ -5,7 +5,6 @@ import json
 import pytest
 
 from fiar.cluster.council import describe_by_rank
-from fiar.diagnosis.records import join_partial_records
 from fiar.errors import name_ranks
 from tests.diagnosis.test_logs import ERROR, OTHERS
 
@@ -28,6 +27,12 @@ NO_WORKSPACE = "Failed to initialize FlashInfer All Reduce workspace: "
 NO_SWITCH = NO_WORKSPACE + "[SymmDeviceMemory] Device does not support multicasting."
 EXCHANGE = NO_WORKSPACE + "[fd_exchange] timed out connecting to /tmp/cuda_fd_xchg_7_0/fd.sock."
 WAITING = "No available shared memory broadcast block found in 60 seconds."
+IN_NCCL = "vLLM is using nccl==2.27.5"
+PCIE = "SymmMemCommunicator: Device capability 8.9 not supported, communicator is not available."
+SCHEDULER_DIED = (
+    "RuntimeError: Rank 2 scheduler died during initialization (exit code: {code}). If exit code "
+    "is -9 (SIGKILL), a common cause is the OS OOM killer."
+)
 DEAD = "(APIServer pid=1) RuntimeError: Engine core initialization failed. See root cause above.\n"
 UP = "(APIServer pid=1) INFO:     Application startup complete.\n"
 
@@ -81,6 +86,37 @@ ORDERS = {
     "the earlier time in logs put end to end": (
         worker(0, FAULT, second=50) + worker(3, FAULT, second=41),
         [("fault", 3)],
+    ),
+    "the earlier time across New Year": (
+        worker(0, FAULT).replace("08-03 10:15", "01-01 00:00")
+        + worker(3, FAULT).replace("08-03 10:15", "12-31 23:59"),
+        [("fault", 3)],
+    ),
+    "a cause on New Year's Eve, and a fault after midnight": (
+        worker(2, OUT_OF_MEMORY).replace("08-03 10:15", "12-31 23:59")
+        + worker(0, FAULT).replace("08-03 10:15", "01-01 00:00"),
+        [("memory", 2)],
+    ),
+    "a log that stops in its last step": (
+        worker(1, "Starting to load model m...", "INFO") + worker(1, "50% done", "INFO"),
+        [("start-up", 1)],
+    ),
+    "a hang tells its step, and what PCIe may have to do with it": (
+        worker(1, f"{IN_NCCL}\n{PCIE}", "INFO") + worker(0, WAITING, "INFO"),
+        [("timeout", 0), ("start-up", 1), ("peer-access", 1)],
+    ),
+    "PCIe explains nothing but a hang": (
+        worker(1, f"{IN_NCCL}\n{PCIE}", "INFO") + worker(0, OUT_OF_MEMORY),
+        [("memory", 0)],
+    ),
+    "nor one after the server was up": (
+        worker(1, PCIE, "INFO") + UP + worker(0, WATCHDOG),
+        [("timeout", 0)],
+    ),
+    "a GPU's name hides no error": (f"NVIDIA L40S: {FAULT}", [("fault", None)]),
+    "the worker that vLLM found dead": (
+        "(EngineCore pid=9) Worker proc VllmWorker-3 died unexpectedly (exit code: -9)",
+        [("memory", 3)],
     ),
     "interleaved tracebacks": (
         "".join(
@@ -155,6 +191,11 @@ def test_the_root_comes_first(cli, case):
 
 NO_CAUSE = {
     "empty": "",
+    "a start that went on": worker(0, IN_NCCL, "INFO")
+    + worker(0, "Model loading took 9 GiB", "INFO"),
+    "a start that ended": worker(0, f"{PCIE}\n{IN_NCCL}", "INFO") + UP,
+    "a step, and then another error": worker(0, IN_NCCL, "INFO") + worker(0, UNRELATED),
+    "SGLang's advice on another exit code": SCHEDULER_DIED.format(code=1),
     "a fallback that worked": worker(0, NO_SWITCH, "WARNING")
     + worker(0, "Initialized FlashInfer Allreduce norm fusion workspace with backend=trtllm"),
     "a slow compilation": worker(0, WAITING, "INFO") + worker(0, "torch.compile took 90 s", "INFO"),
@@ -178,6 +219,40 @@ NO_CAUSE = {
 def test_nothing_is_invented(cli, case):
     assert causes(cli, NO_CAUSE[case]) == []
     assert "no other failure" in cli.text("explain", "-", input=NO_CAUSE[case])
+
+
+def test_graph_buffers_that_cannot_be_exported_point_at_the_allocator(cli):
+    log = "Failed: Cuda error csrc/custom_all_reduce.cuh:455 'invalid argument'\n" + DEAD
+    (cause,) = report(cli, log)["causes"]
+    assert (cause["kind"], cause["confidence"]) == ("allocator", "likely")
+    assert "expandable_segments:True" in cause["remedy"]
+
+
+@pytest.mark.parametrize(
+    ("module", "switch"),
+    [
+        ("symm_mem", "VLLM_ALLREDUCE_USE_SYMM_MEM=0"),
+        ("custom_all_reduce", "--disable-custom-all-reduce"),
+        ("flashinfer_all_reduce", "VLLM_ALLREDUCE_USE_FLASHINFER=0"),
+    ],
+)
+def test_the_remedy_switches_off_the_all_reduce_in_the_traceback(cli, module, switch):
+    log = MULTICAST.replace("flashinfer/comm/mnnvl", f"vllm/device_communicators/{module}")
+    (cause,) = report(cli, worker(0, log))["causes"]
+    assert switch in cause["remedy"].partition("To keep the all-reduce off it")[2]
+
+
+def test_a_hang_on_pcie_names_the_iommu_and_both_switches(cli):
+    _, also = report(cli, worker(0, f"{PCIE}\n{WAITING}", "INFO"))["causes"]
+    for words in "IOMMU", "ACS", "NCCL_P2P_DISABLE=1", "--disable-custom-all-reduce":
+        assert words in also["remedy"]
+
+
+def test_a_rank_that_is_killed_during_start_up_is_named_with_the_step(cli):
+    log = "[2026-08-03 10:15:42 TP2] Load weight begin.\n" + SCHEDULER_DIED.format(code=-9)
+    answer = report(cli, log)
+    assert [(each["name"], each["rank"]) for each in answer["causes"]] == [("killed", 2)]
+    assert answer["notes"] == ["The step of start-up at line 1 never ended: Load weight begin."]
 
 
 def test_a_capacity_warning_in_a_start_that_worked_is_no_cause(cli):
@@ -273,11 +348,8 @@ def test_dockers_partial_records_are_joined_unless_no_record_has_a_line_break(cl
         assert causes(cli, docker(texts)) == [("multicast", 2)]
 
 
-def test_partial_records_may_span_blocks_or_never_end():
-    records = [each.encode() for each in cri(worker(2, MULTICAST), 50)[:-2]]
-    whole = b"".join(join_partial_records([b"".join(records)]))
-    assert b"".join(join_partial_records(records)) == whole
-    assert whole.count(b"\n") == len(records)
+def test_a_partial_record_that_never_ends_is_read_as_it_is(cli):
+    assert causes(cli, f"2026-08-03T10:15:42.1Z stderr P [rank1]: {FAULT}\n") == [("fault", 1)]
 
 
 @pytest.mark.parametrize("error", [ERROR, OTHERS["attention"][0], FAULT])

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fiar.diagnosis.shapes import mnnvl_candidates
+from fiar.diagnosis.mnnvl import mnnvl_candidates
 from tests.diagnosis.test_logs import ERROR, FILLER, OTHERS, TEXT
 
 STARTUP = (
@@ -28,7 +28,8 @@ def test_seven_tokens_on_a_workspace_made_for_something_narrower(cli):
     assert (finding["line"], finding["count"], len(finding["workers"])) == (3, 8, 8)
     text = cli.text("explain", "-", *flags, input=TEXT)
     for words in (
-        "7 tokens of width 7168 on 8 ranks, one-shot, on a workspace made for something narrower",
+        "7 tokens of hidden size 7168 on 8 ranks, one-shot",
+        "on a workspace made for something narrower",
         "AUTO fits 1-6, 10-24 tokens",
         "VLLM_ALLREDUCE_USE_FLASHINFER=0",
         "FIAR_VLLM=1",
@@ -110,6 +111,27 @@ def test_flags_that_fit_no_shape_say_so(cli):
     (finding,) = findings(cli, ERROR, "--tp", 8, "--hidden", 5120)
     assert finding["candidates"] == []
     assert "try without --hidden" in finding["notes"][0]
+
+
+@pytest.mark.parametrize(
+    ("frames", "words"),
+    [
+        (['flashinfer_all_reduce.py", line 9, in all_reduce'], "shows vLLM's eager all-reduce"),
+        (['a.py", line 9, in call_trtllm_fused_allreduce_norm'], "shows vLLM's fused op"),
+        (
+            [
+                'fused_allreduce_rms_norm.py", line 9, in forward',
+                'a.py", line 9, in call_trtllm_fused_allreduce_norm',
+            ],
+            "hand-written",
+        ),
+    ],
+)
+@pytest.mark.parametrize("error", [ERROR, f"ValueError: Validation failed:\n{OTHERS['trtllm'][0]}"])
+def test_the_traceback_picks_the_remedy(cli, frames, words, error):
+    traceback = "".join(f'  File "/opt/{frame}\n' for frame in frames)
+    (finding,) = findings(cli, f"Traceback (most recent call last):\n{traceback}{error}")
+    assert words in finding["remedy"]
 
 
 def test_attention_is_told_apart(cli):

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from fiar.cluster.topology import InstalledGpu, Place, why_no_multicast
-from fiar.diagnosis.known_failures import KNOWN_FAILURES, match
+from fiar.diagnosis.known_failures import KNOWN_FAILURES, matching_patterns
 
 EXAMPLES = tomllib.loads(Path(__file__).with_name("examples.toml").read_text())
 WORKER = "(Worker_TP1 pid=71, ip=192.0.2.7) "
@@ -15,10 +15,10 @@ WORKER = "(Worker_TP1 pid=71, ip=192.0.2.7) "
 
 @pytest.mark.parametrize("known", KNOWN_FAILURES, ids=lambda each: each.name)
 def test_a_row_takes_its_examples_and_they_use_all_its_patterns(cli, known):
-    is_cause = known.role not in ("harmless", "echo")
+    is_cause = known.role not in ("harmless", "echo", "hint")
     used = set()
     for example in EXAMPLES[known.name]:
-        used |= {mark for line in example.splitlines() for mark in match(line.encode())[1]}
+        used |= {mark for line in example.splitlines() for mark in matching_patterns(line)}
         for log in example, re.sub("(?m)^", WORKER, example):
             causes = cli.json("explain", "-", input=log)["causes"]
             assert [each["name"] for each in causes] == [known.name] * is_cause, log

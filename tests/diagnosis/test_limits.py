@@ -7,9 +7,9 @@ import re
 
 import pytest
 
-from fiar.diagnosis.diagnose import diagnose
-from fiar.diagnosis.finding import Flags
-from fiar.diagnosis.source import Log
+from fiar.diagnosis.causes import diagnose
+from fiar.diagnosis.log import Log
+from fiar.diagnosis.mnnvl import Flags
 from tests.diagnosis.test_causes import FAULT, NO_SWITCH, UP
 from tests.diagnosis.test_logs import ERROR, FILLER
 from tests.support.cpu_time import cpu_seconds_of

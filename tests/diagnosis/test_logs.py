@@ -2,6 +2,7 @@
 
 import bz2
 import gzip
+import io
 import json
 import lzma
 import re
@@ -11,7 +12,8 @@ from itertools import chain, repeat
 
 import pytest
 
-from fiar.diagnosis.scan import MAX_DISTINCT, Scan
+from fiar.diagnosis.log import MAX_LINE_CHARS, Log
+from fiar.diagnosis.scan import MAX_CAPACITY_ERRORS, Scan
 
 ERROR = (
     "ValueError: The buffer size in the given workspace is insufficient for the given problem "
@@ -61,8 +63,9 @@ def records(lines, key="log"):
     return "".join(json.dumps({key: line, "time": "10:15:42", "pid": 7}) + "\n" for line in lines)
 
 
-def seen(*blocks):
-    return [(each.kind, each.fields, each.count) for each in Scan(blocks).sightings]
+def seen(contents):
+    errors = Scan(Log(io.BytesIO(contents), "log")).capacity_errors.values()
+    return [(error.kind, error.fields, error.count) for error in errors]
 
 
 FILES = {
@@ -80,7 +83,6 @@ FILES = {
     "gzip": gzip.compress(TEXT.encode()),
     "gzip members": gzip.compress(TEXT[:400].encode()) + gzip.compress(TEXT[400:].encode()),
     "gzip utf-16": gzip.compress(TEXT.encode("utf-16")),
-    "gzip twice": gzip.compress(gzip.compress(TEXT.encode())),
     "bzip2": bz2.compress(TEXT.encode()),
     "xz": lzma.compress(TEXT.encode()),
     "coloured numbers": re.sub(r"\d+|Required", "\x1b[1;36m\\g<0>\x1b[0m", TEXT).encode(),
@@ -134,32 +136,33 @@ def test_ranks_may_interleave_their_wrapped_lines(prefix):
     assert seen(text.encode()) == [("mnnvl", ("698368", "802816"), 8)]
 
 
-@pytest.mark.parametrize("wrapped", [False, True])
-def test_a_block_may_end_anywhere(wrapped):
-    error = textwrap.fill(ERROR, 115) if wrapped else ERROR.replace("69", "\x1b[1m69")
-    before, text = (FILLER * 600).encode(), f"tensor_parallel_size=16\n{error}\n".encode()
-    for cut in range(0, len(text), 3):
-        scan = Scan([before + text[:cut], text[cut:], FILLER.encode(), before])
-        assert [(each.line, each.count) for each in scan.sightings] == [(602, 1)]
-        assert scan.context.values("tp") == {"16"}
-        assert scan.lines == 1203 + wrapped
+def test_a_message_may_lie_across_the_pieces_of_a_long_line(cli):
+    log = "." * (MAX_LINE_CHARS - len(ERROR) + 20) + ERROR + "\n" + FILLER
+    report = cli.json("explain", "-", input=log)
+    assert [(each["line"], each["count"]) for each in report["findings"]] == [(1, 1)]
+    assert report["lines"] == 2
+
+
+def test_a_progress_bar_is_one_line(cli):
+    log = f"10%\r50%\r100%\n{ERROR}\n"
+    assert cli.json("explain", "-", input=log.encode())["findings"][0]["line"] == 2
 
 
 def test_memory_does_not_grow_with_the_log():
-    one_long_line = (ERROR + " " * 1000).encode() * 256
+    long_line = (ERROR + " " * 1000) * 256
     tracemalloc.start()
-    scan = Scan(repeat(one_long_line, 200))
+    scan = Scan(enumerate(repeat(long_line, 40), 1))
     peak_bytes = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert [each.count for each in scan.sightings] == [200 * 256]
-    assert peak_bytes < 20 * len(one_long_line)
+    assert [error.count for error in scan.capacity_errors.values()] == [40 * 256]
+    assert peak_bytes < 10 * len(long_line)
 
 
 def test_distinct_messages_are_bounded_and_the_rest_counted(cli):
-    lines = [ERROR.replace("802816", str(802816 + 32 * n)) for n in range(MAX_DISTINCT + 5)]
+    lines = [ERROR.replace("802816", str(802816 + 32 * n)) for n in range(MAX_CAPACITY_ERRORS + 5)]
     log = "\n".join(lines)
     report = cli.json("explain", "-", "--tp", 8, "--hidden", 7168, input=log)
-    assert len(report["findings"]) == MAX_DISTINCT
+    assert len(report["findings"]) == MAX_CAPACITY_ERRORS
     assert report["notes"][0].startswith("5 messages")
 
 
@@ -173,5 +176,5 @@ def test_a_gzip_that_breaks_off_gives_what_it_has(cli):
 def test_what_cannot_be_read_is_refused(cli, tmp_path):
     assert "No such file" in cli.refusal("explain", tmp_path / "gone.log")
     assert "Is a directory" in cli.refusal("explain", tmp_path)
-    assert "zip archive" in cli.refusal("explain", "-", input=b"PK\x03\x04....")
+    assert "an archive" in cli.refusal("explain", "-", input=b"PK\x03\x04....")
     assert "cannot read" in cli.refusal("explain", "-", input=b"\x1f\x8bnot gzip at all")

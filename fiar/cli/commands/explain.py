@@ -9,10 +9,10 @@ from fiar.cli.options import COUNT, DTYPE, json_option
 from fiar.cli.output import print_json
 from fiar.deployment.config_files import load_config
 from fiar.deployment.widths import read_widths
-from fiar.diagnosis.context import Engine
-from fiar.diagnosis.diagnose import diagnose
-from fiar.diagnosis.finding import Flags
-from fiar.diagnosis.source import Log
+from fiar.diagnosis.causes import diagnose
+from fiar.diagnosis.known_failures import Engine
+from fiar.diagnosis.log import Log
+from fiar.diagnosis.mnnvl import Flags
 from fiar.errors import UsageError
 
 
@@ -24,8 +24,8 @@ from fiar.errors import UsageError
 )
 @click.argument("log")
 @click.option("--tp", "-tp", "--tensor-parallel-size", "tp", type=COUNT, help="World size.")
-@click.option("--hidden", type=COUNT, multiple=True, help="A width. Repeat it for more.")
-@click.option("--model", metavar="MODEL", multiple=True, help="Take the widths from its config.")
+@click.option("--hidden", type=COUNT, multiple=True, help="A hidden size. May be repeated.")
+@click.option("--model", metavar="MODEL", multiple=True, help="Take hidden sizes from its config.")
 @click.option("--dtype", type=DTYPE, help="bf16, fp16 or fp32.  [default: the log's, or bf16]")
 @click.option(
     "--engine",

@@ -7,9 +7,17 @@ What is sent to single peers goes to a scratch buffer.
 import torch
 from torch import Tensor
 
-from fiar.backends.cuda_launcher import CudaLauncher, Mapping, initialise, workspace_bytes
+from fiar.backends.cuda_launcher import (
+    CudaLauncher,
+    Mapping,
+    initialise,
+    tag_words,
+    workspace_bytes,
+)
+from fiar.backends.cuda_variants import load_launcher
+from fiar.backends.tags import Tag
 from fiar.bench.launches import PatternCall, bind_call
-from fiar.capacity import CudaLayout, Strategy
+from fiar.capacity import CudaLayout, Launch, Strategy
 from fiar.capacity.units import round_up
 from fiar.epilogues.pattern import Pattern
 from fiar.errors import UsageError
@@ -61,6 +69,10 @@ class FiarSolo(SoloWorkspaces):
         self._memory = torch.empty((calls + 1, stride), dtype=torch.uint8, device=device)
         initialise(self._memory, size)
         self._arrived = fiar_arrivals(case, strategy, size)
+        tag = tag_words(Tag.of(pattern, Launch(slice(0, tokens), strategy)))
+        tags = torch.tensor(tag * (ranks - 1), dtype=torch.int32, device=device).view(torch.uint8)
+        self._control = torch.zeros_like(self._memory[0, 2 * size :])  # back to the first buffer
+        self._control[load_launcher().tags_offset_bytes() + 4 * len(tag) :][: len(tags)] = tags
         self.launches = []
         *spaces, scratch = (row.data_ptr() for row in self._memory)
         for own in spaces:
@@ -76,7 +88,7 @@ class FiarSolo(SoloWorkspaces):
             self.launches.append(bind_call(launcher, pattern, strategy))
 
     def refill(self) -> None:
-        self._memory[:-1, 2 * self.buffer_bytes :] = 0  # back to the first buffer
+        self._memory[:-1, 2 * self.buffer_bytes :] = self._control
         self._memory[:-1, : self.buffer_bytes] = self._arrived
 
 

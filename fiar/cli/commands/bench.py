@@ -13,14 +13,15 @@ from fiar.capacity.units import GIB
 from fiar.cli.bench_table import print_table, title
 from fiar.cli.options import (
     COUNT,
+    PLOT_FILE,
     ListCommand,
     backend_option,
     dtype_option,
     json_option,
     rank_options,
+    require_drawable,
 )
 from fiar.cli.output import print_json, printable
-from fiar.cli.plot_file import PLOT_FILE, require_drawable
 from fiar.errors import UsageError
 from fiar.files import require_writable
 

@@ -11,9 +11,8 @@ from fiar.bench.results import DEFAULT_TOKENS, Sweep
 from fiar.capacity import BACKEND_NAMES
 from fiar.capacity.units import MIB
 from fiar.cli.bench_table import title
-from fiar.cli.options import hidden_option, rank_options
+from fiar.cli.options import PLOT_FILE, hidden_option, rank_options, require_drawable
 from fiar.cli.output import ONE_RANK_NOTE, print_table, printable
-from fiar.cli.plot_file import PLOT_FILE, require_drawable
 from fiar.errors import UsageError
 from fiar.files import read_file
 

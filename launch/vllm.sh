@@ -68,7 +68,7 @@ case $drafter in
 esac
 [[ $node_rank == 0 ]] || arguments+=(--headless)
 
-export FIAR_VLLM=1
+export FIAR_VLLM=${FIAR_VLLM:-1} # fiar compare sets it
 # Where this list is set, vLLM skips any other plugin without a word.
 [[ -z ${VLLM_PLUGINS+set} ]] || export VLLM_PLUGINS=$VLLM_PLUGINS,fiar
 exec vllm serve "$model" "${arguments[@]}" "$@"

@@ -7,6 +7,7 @@ import argparse
 import json
 import statistics
 import time
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from transformers.distributed import DistributedConfig
 
 import fiar
+import fiar.eager
 from fiar.fusion import FusionPass
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -60,8 +62,10 @@ def main() -> None:
             for name, forward in forwards.items():
                 model.forward = forward
                 start = time.perf_counter()
-                texts[name] = generate(model, tokenizer)
+                with fiar.eager.enable(ar) if name == "fiar" else nullcontext():
+                    texts[name] = generate(model, tokenizer)
                 seconds[name].append(time.perf_counter() - start)
+                fusion.disable()  # its graphs are made, and it would take gloo's sums too
     result = {
         "texts": texts,
         "graphs": [str(report) for report in fusion.reports],

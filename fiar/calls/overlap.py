@@ -3,13 +3,21 @@
 from types import SimpleNamespace
 
 import numpy as np
-from torch import Tensor
+from torch import SymInt, Tensor
 
 
 def overlap(first: Tensor, second: Tensor, roughly: bool = False) -> bool:
     """`roughly` also counts two that interleave."""
     test = np.may_share_memory if roughly else np.shares_memory
-    return test(_addresses(first), _addresses(second))
+    return test(*(_addresses(each, each.data_ptr()) for each in (first, second)))
+
+
+def views_overlap(first: Tensor, second: Tensor) -> bool:
+    """For the fake tensors of a trace, which have a storage and no address."""
+    if first.untyped_storage() is not second.untyped_storage():
+        return False
+    views = (_addresses(t, _hint(t.storage_offset()) * t.itemsize) for t in (first, second))
+    return np.shares_memory(*views)
 
 
 def overlaps_itself(tensor: Tensor) -> bool:
@@ -21,13 +29,18 @@ def overlaps_itself(tensor: Tensor) -> bool:
     return False
 
 
-def _addresses(tensor: Tensor) -> np.ndarray:
+def _addresses(tensor: Tensor, start: int) -> np.ndarray:
     """An array that must never be read: its memory may be a GPU's."""
     layout = {
         "version": 3,
-        "data": (tensor.data_ptr() or 1, True),
+        "data": (start + 1, True),  # NumPy refuses a null address
         "typestr": f"|V{tensor.itemsize}",
-        "shape": tuple(tensor.shape),
-        "strides": tuple(stride * tensor.itemsize for stride in tensor.stride()),
+        "shape": tuple(map(_hint, tensor.shape)),
+        "strides": tuple(_hint(stride) * tensor.itemsize for stride in tensor.stride()),
     }
     return np.asarray(SimpleNamespace(__array_interface__=layout))
+
+
+def _hint(size: int | SymInt) -> int:
+    """A symbolic size as it is in the traced call. int() would fix it for good."""
+    return size if isinstance(size, int) else size.node.hint or 0

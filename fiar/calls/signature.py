@@ -58,6 +58,8 @@ class Signature:
                 and (tensor.shape == operand.size or operand.size[:1] == (ANY_LENGTH,))
             ):
                 self._refuse(operand, tensor)
+            if tensor.requires_grad and (operand.by_token or not earlier):
+                refuse_gradients(operand.name, tensor)
             start = tensor.data_ptr()
             if tensor.is_contiguous() and operand.strides is None:
                 end = start + tensor.nbytes
@@ -79,11 +81,6 @@ class Signature:
                 if not (is_same and operand.works_in_place and other.works_in_place):
                     is_dense = is_dense and not overlap(tensor, theirs, roughly=True)
             earlier.append((operand, tensor, start, end))
-        if arguments[0].requires_grad and torch.is_grad_enabled():
-            raise UsageError(
-                f"{self._operands[0].name} requires grad, and fiar has no backward pass",
-                remedy="Use torch.no_grad()",
-            )
         return is_dense
 
     def _refuse(self, operand: Operand, tensor: Any) -> NoReturn:
@@ -96,6 +93,14 @@ class Signature:
             raise UsageError(f"{name} must be a dense tensor, not {tensor.layout}")
         raise UsageError(
             f"{name} is on device {tensor.device}; this AllReduce is on {self._device}"
+        )
+
+
+def refuse_gradients(name: str, tensor: Tensor | None) -> None:
+    """For activations. A module's weights require grad by default, and are read as constants."""
+    if tensor is not None and tensor.requires_grad and torch.is_grad_enabled():
+        raise UsageError(
+            f"{name} requires grad, and fiar has no backward pass. Use torch.no_grad()"
         )
 
 

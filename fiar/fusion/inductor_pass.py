@@ -1,4 +1,4 @@
-"""Puts the rewrite into Inductor, beside the user's own pass and in the cache key."""
+"""Puts the rewrite into Inductor, for every thread and in the cache key."""
 
 import hashlib
 import logging
@@ -7,72 +7,60 @@ from pathlib import Path
 from typing import Any, Self
 
 from torch._functorch.aot_autograd import get_aot_graph_name
-from torch._inductor import config, custom_graph_pass
-from torch._inductor.custom_graph_pass import CustomGraphPass
-from torch.fx import Graph
+from torch._inductor.codegen.common import custom_backend_passes, init_backend_registration
+from torch._inductor.custom_graph_pass import CustomGraphModulePass, CustomGraphPass
+from torch.fx import Graph, GraphModule
 
-import fiar.ops.lowering
+import fiar
 from fiar.allreduce import AllReduce
-from fiar.errors import UsageError
-from fiar.fusion.rewrite import Report, find_sums, has_room_for_fp32, rewrite
+from fiar.eager.redirection import Redirection
+from fiar.fusion.operators import registered_name
+from fiar.fusion.rewrite import Report, find_sums, rewrite
 
 logger = logging.getLogger("fiar")
 
-# torch 2.11 has no such class.
-_INFERENCE_AWARE: Any = getattr(custom_graph_pass, "CustomInferenceAwareGraphPass", ())
+_NOT_COMPILED = (
+    "an all-reduce ran outside the graphs that the pass rewrote, so fiar made the sum and did not "
+    "fuse it. To fuse it, compile the all-reduce and its norm in one function, under no_grad. "
+    "This is logged once"
+)
 
 
 class FusionPass(CustomGraphPass):
-    """A `post_grad_custom_post_pass` that moves sums over `ar`'s group to `ar`.
+    """A `post_grad_custom_post_pass` that fuses sums over `ar`'s group with the norms after them.
 
-    It bakes no token count into a graph: `ar` picks each call's route when the call is made.
-    `after` is a pass, or a list of them, to run first. With `prefetch`, each fused call is told
-    the weight of the GEMM that follows it.
+    It switches eager mode on as well, since one rank may run a graph while another runs the same
+    code uncompiled. With `prefetch`, each fused call is told the weight of the GEMM after it.
     """
 
-    def __init__(self, ar: AllReduce, after: Any = None, *, prefetch: bool = False) -> None:
-        if not isinstance(ar, AllReduce):
-            raise UsageError(f"ar must be a fiar.AllReduce, not {ar!r:.60}")
+    def __init__(self, ar: AllReduce, *, prefetch: bool = False) -> None:
         self.reports: list[Report] = []
-        self._ar: AllReduce | None = ar
-        self._after, self._prefetch = after, bool(prefetch)
-        self._earlier_passes = list(after) if isinstance(after, list | tuple) else [after]
+        self._redirection, self._prefetch = Redirection(ar), bool(prefetch)
+        self._redirection.first_use_warning = _NOT_COMPILED
+
+    @property
+    def is_on(self) -> bool:
+        return self._redirection.is_on
 
     def __call__(self, graph: Graph) -> None:
-        # A graph whose outputs need gradients is a "forward" or a "backward" one.
-        is_inference = "_inference_" in get_aot_graph_name()
-        for earlier in filter(None, self._earlier_passes):
-            if isinstance(earlier, _INFERENCE_AWARE):
-                earlier(graph, is_inference)
-            else:
-                earlier(graph)
-        if (ar := self._open_ar()) is None or not (sums := find_sums(graph)):
+        if not (self.is_on and (sums := find_sums(graph))):
             return
-        if is_inference:
-            report = rewrite(graph, ar, self._prefetch)
+        # A graph whose outputs need gradients is a "forward" or a "backward" one.
+        if "_inference_" in get_aot_graph_name():
+            report = rewrite(graph, self._redirection.ar, self._prefetch)
         else:
             report = Report(left=("the graph needs gradients",) * len(sums))
         self.reports.append(report)
         logger.info("fiar: %s", report)
 
     def uuid(self) -> Any:
-        """None, which turns caching off, if an earlier pass cannot say what it does."""
-        earlier = [
-            each.uuid() if isinstance(each, CustomGraphPass) else None
-            for each in filter(None, self._earlier_passes)
-        ]
-        ar = self._open_ar()
-        served = ar and (ar.name, ar.group.group_name, str(ar.device), has_room_for_fp32(ar))
-        return (_hash_sources(), served, self._prefetch, *earlier) if all(earlier) else None
+        ar = self._redirection.ar
+        served = self.is_on and (registered_name(ar.group), str(ar.device), self._prefetch)
+        return _hash_sources(), served
 
     def disable(self) -> None:
-        """Leaves later compilations alone. Graphs that exist keep calling the AllReduce."""
-        self._ar = None
-        if config.post_grad_custom_post_pass is self:
-            config.post_grad_custom_post_pass = self._after
-
-    def _open_ar(self) -> AllReduce | None:
-        return None if self._ar is None or self._ar.closed else self._ar
+        """Hands the sums back to torch, in the graphs that exist too."""
+        self._redirection.disable()
 
     def __enter__(self) -> Self:
         return self
@@ -84,10 +72,32 @@ class FusionPass(CustomGraphPass):
         return self  # Inductor copies its configuration, and a workspace has no copy
 
 
+class _DevicePasses(CustomGraphModulePass):
+    """The enabled passes, as a device's backend pass. Inductor's config holds for one thread."""
+
+    def __init__(self, earlier: CustomGraphModulePass | None) -> None:
+        self.earlier = earlier
+        self.passes: list[FusionPass] = []
+
+    def __call__(self, module: GraphModule) -> None:
+        if self.earlier:
+            self.earlier(module)
+        for fusion in self.passes:
+            fusion(module.graph)
+
+    def uuid(self) -> Any:
+        keys = [fusion.uuid() for fusion in self.passes if fusion.is_on]
+        return self.earlier and self.earlier.uuid(), *keys
+
+
 def enable(ar: AllReduce, *, prefetch: bool = False) -> FusionPass:
-    """Switches the pass on for what is compiled from now on, after any pass that is set already."""
-    fusion = FusionPass(ar, config.post_grad_custom_post_pass, prefetch=prefetch)
-    config.post_grad_custom_post_pass = fusion
+    """Switches the pass on for what any thread compiles from now on. Every rank must call it."""
+    fusion = FusionPass(ar, prefetch=prefetch)
+    init_backend_registration()  # which would otherwise come later, and drop the pass
+    installed = custom_backend_passes.get(ar.device.type)
+    if not isinstance(installed, _DevicePasses):
+        installed = custom_backend_passes[ar.device.type] = _DevicePasses(installed)
+    installed.passes = [fusion, *(older for older in installed.passes if older.is_on)]
     return fusion
 
 

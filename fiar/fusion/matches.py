@@ -1,14 +1,15 @@
-"""Follows a sum through adds, reshapes and casts to a norm, and judges if one call can do it."""
+"""Follows a sum through an add, reshapes and casts to a norm, and judges if one call can do it."""
 
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import pairwise, takewhile
 from typing import Any
 
 import torch
 from torch._inductor import config
 from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from fiar.epilogues.operand import DTYPES
 from fiar.fusion.nodes import (
@@ -27,26 +28,25 @@ from fiar.fusion.nodes import (
 )
 from fiar.fusion.norms import Norm, find_squares, match_norm
 
-_MAX_ADDS = 3  # a bias, a parallel branch and the residual
+_MAX_ADDS = 2  # one is fused, and a second is followed only to give the reason
 
 
 @dataclass(frozen=True)
 class Match:
     path: list[Node]  # from the sum to the rows that the norm reads
-    addends: dict[Node, Node]  # by their add
-    new_residual: Node  # the last add, or the sum
+    residual: Node | None
+    new_residual: Node  # the add, or the sum
     norm: Norm
-    dtype: torch.dtype  # of the call
     late_inputs: list[Node]  # what the call needs and the graph computes after the sum
 
 
-def match_sum(total: Node, allows_widening: bool) -> Match:
+def match_sum(total: Node) -> Match:
     """Raises Unfusable, with what is wrong with the nearest norm if there is any."""
     paths, refusals = list(_paths_from(total)), []
     for path in paths:
         for squares in find_squares(path[-1]):
             try:
-                return _match(path, match_norm(path[-1], squares), allows_widening)
+                return _match(path, match_norm(path[-1], squares, value(total).dtype))
             except Unfusable as refusal:
                 refusals.append(refusal)
     if refusals:
@@ -78,70 +78,79 @@ def _adds_to(add: Node, rows: Node) -> bool:
     return isinstance(addend, Node) and isinstance(value(addend), torch.Tensor)
 
 
-def _match(path: list[Node], norm: Norm, allows_widening: bool) -> Match:
-    total = path[0]
-    addends = {
-        add: before_widening(other_operand(add, before))
-        for before, add in pairwise(path)
-        if is_call(add, aten.add.Tensor)
-    }
-    new_residual = max(addends, default=total)
-    lost = path[: path.index(new_residual)]
-    for node, successor in zip(lost, path[1:], strict=False):
+def _match(path: list[Node], norm: Norm) -> Match:
+    total = new_residual = path[0]
+    residual = None
+    for before, node in pairwise(path):
+        if is_call(node, aten.add.Tensor):
+            if residual is not None:  # to add them first could overflow, or cancel digits
+                raise Unfusable("two values are added to the sum, and a call adds one", node)
+            residual, new_residual = before_widening(other_operand(node, before)), node
+    for node, successor in pairwise(path[: path.index(new_residual) + 1]):
         if others := [user for user in node.users if user is not successor]:
             reason = f"{describe(others[0])} also uses the sum, before the residual is added"
             raise Unfusable(reason, others[0])
-    for node in new_residual, norm.result:
+    sizes = [each for node in path if is_call(node, *RESHAPES) for each in node.all_input_nodes[1:]]
+    late_inputs = _find_late([residual, norm.weight, norm.eps, *sizes], total)
+    match = Match(path, residual, new_residual, norm, late_inputs)
+    _require_same_precision(match)
+    _require_usable_operands(match)
+    _require_no_mutation(match)
+    return match
+
+
+def _require_same_precision(match: Match) -> None:
+    """The call runs in the sum's dtype, as it does on a rank that did not fuse it."""
+    dtype = value(match.path[0]).dtype
+    for node in *match.path, *sorted(match.norm.nodes):
+        if value(node).dtype not in (dtype, torch.float32):
+            raise Unfusable(f"the sum is {dtype}, and goes through {value(node).dtype}", node)
+    if match.residual is not None:
+        added = value(match.residual).dtype
+        if added not in (DTYPES if dtype == torch.float32 else [dtype]):
+            raise Unfusable(f"the sum is {dtype}, and the residual {added}", match.new_residual)
+
+    # The model may add 16-bit values in fp32, where the call rounds the result at once.
+    onwards = match.path[match.path.index(match.new_residual) :]
+    unrounded = list(takewhile(lambda node: value(node).dtype != dtype, onwards))
+    if unrounded == onwards and dtype == torch.float16:
+        raise Unfusable("the norm reads a float32 add that may overflow float16", onwards[0])
+    for user in (user for node in unrounded for user in node.users):
+        is_rounding = is_call(user, CAST) and value(user).dtype == dtype
+        if not (is_rounding or user in unrounded or user in match.norm.nodes):
+            raise Unfusable(f"the sum is {dtype}, and the residual is kept in float32", onwards[0])
+
+
+def _require_usable_operands(match: Match) -> None:
+    total, norm = value(match.path[0]), match.norm
+    # A rank that did not fuse the call sends rows of the sum's width.
+    if not statically_known_true(value(norm.result).shape[-1] == total.shape[-1]):
+        raise Unfusable("the norm's rows are not as wide as the sum's", norm.result)
+    for node in match.new_residual, norm.result:
         if not value(node).is_contiguous():  # its users may count on the strides
             raise Unfusable("the residual or the norm is not contiguous", node)
-    if isinstance(norm.eps, Node) and config.triton.cudagraphs and value(total).is_cuda:
+    if match.residual is not None and value(match.residual).device != total.device:
+        raise Unfusable("what is added to the sum is on another device", match.new_residual)
+    if isinstance(norm.eps, Node) and config.triton.cudagraphs and total.is_cuda:
         # Inductor would move it to the GPU, where the host cannot read it.
         raise Unfusable("epsilon is a tensor, and Inductor records CUDA graphs", norm.result)
-    dtype = _choose_dtype(path, addends, new_residual, norm)
-    if dtype != value(total).dtype and not allows_widening:
-        raise Unfusable("the residual is float32, which needs a float32 Demand", new_residual)
-    _require_no_mutation(total, norm.result)
-    sizes = [each for node in path if is_call(node, *RESHAPES) for each in node.all_input_nodes[1:]]
-    inputs = [*addends.values(), norm.weight, norm.eps, *sizes]
-    return Match(path, addends, new_residual, norm, dtype, _find_late(inputs, total))
 
 
-def _choose_dtype(
-    path: list[Node], addends: dict[Node, Node], new_residual: Node, norm: Norm
-) -> torch.dtype:
-    """No result may be coarser than the model's, nor lose a rounding that would show in it."""
-    summed, kept, result = (value(each).dtype for each in (path[0], new_residual, norm.result))
-    place = path.index(new_residual)
-    if result not in DTYPES:
-        raise Unfusable(f"the norm gives {result}", norm.result)
-    if kept not in (summed, torch.float32):
-        raise Unfusable(f"the sum is {summed}, and the residual {kept}", new_residual)
-    # An fp32 call takes any addend as the model's own add does.
-    for node in (*path[:place], *(() if kept == torch.float32 else addends.values())):
-        if (dtype := value(node).dtype) not in (summed, kept):
-            raise Unfusable(f"a value of {dtype} lies between the sum and the residual", node)
-    for node in (*path[place:], *sorted(norm.nodes)):
-        if (dtype := value(node).dtype) not in (result, torch.float32):
-            raise Unfusable(f"the norm goes through {dtype}, and gives {result}", node)
-    for add, addend in addends.items():
-        if value(addend).device != value(add).device:
-            raise Unfusable("what is added to the sum is on another device", add)
-
-    # An add in fp32 of 16-bit values, kept only as rounded to 16 bits, is fiar's own recipe.
-    wide = [each for each in path[place:] if value(each).dtype == torch.float32]
-    users = [user for each in wide for user in each.users if user not in {*wide, *norm.nodes}]
-    is_rounded = all(is_call(user, CAST) and value(user).dtype == summed for user in users)
-    is_narrow = all(value(each).dtype == summed for each in (*addends.values(), norm.result))
-    might_overflow = summed == torch.float16 and not users  # where the model's would not
-    return summed if is_narrow and is_rounded and not might_overflow else kept
-
-
-def _require_no_mutation(node: Node, last: Node) -> None:
+def _require_no_mutation(match: Match) -> None:
     """The call reads its inputs where the sum is, which is earlier than the model does."""
-    while node is not last:
+    node = match.path[0]
+    while node is not match.norm.result:
         node = node.next
         if isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable:
             raise Unfusable(f"{describe(node)} changes a tensor between the sum and the norm", node)
+    # Once nothing reads the old value later, Inductor writes in place, and outputs may then alias.
+    operands = filter(None, (match.residual, match.norm.weight))
+    storages = [value(operand).untyped_storage() for operand in operands]
+    results = {match.norm.result, *match.path, *match.new_residual.users}
+    for write in node.graph.find_nodes(op="call_function", target=aten.copy_.default):
+        target, source = write.args[:2]
+        if source not in results and value(target).untyped_storage() in storages:
+            raise Unfusable("the model also writes to the residual or the weight", source)
 
 
 def _find_late(inputs: list[Any], total: Node) -> list[Node]:

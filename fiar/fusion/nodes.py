@@ -2,12 +2,11 @@
 
 import os
 import re
-from contextlib import nullcontext
 from typing import Any
 
 import torch
-from torch._guards import detect_fake_mode
 from torch._higher_order_ops.effects import with_effects
+from torch._inductor.virtualized import V
 from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 from torch.fx.node import map_arg
@@ -78,12 +77,17 @@ def before_widening(node: Any) -> Any:
     return node.args[0] if widens and value(node.args[0]).dtype in DTYPES else node
 
 
-def insert(graph: Graph, target: Any, *arguments: Any) -> Node:
-    node = graph.call_function(target, arguments)
-    values = map_arg(arguments, value)
-    with detect_fake_mode(values) or nullcontext():
-        node.meta["val"] = target(*values)
+def insert(graph: Graph, target: Any, *arguments: Any, **options: Any) -> Node:
+    node = graph.call_function(target, arguments, options)
+    with V.fake_mode:
+        node.meta["val"] = target(*map_arg(arguments, value), **options)
     return node
+
+
+def replace(old: Node, new: Node) -> None:
+    """`new` takes over the fake tensor, by whose storage Inductor knows the views of `old`."""
+    new.meta["val"] = value(old)
+    old.replace_all_uses_with(new)
 
 
 def insert_cast(node: Node, dtype: torch.dtype) -> Node:

@@ -81,8 +81,8 @@ def find_squares(rows: Node) -> Iterator[Node]:
             yield user
 
 
-def match_norm(rows: Node, squares: Node) -> Norm:
-    """Raises Unfusable if it is not the norm that fiar computes."""
+def match_norm(rows: Node, squares: Node, dtype: torch.dtype) -> Norm:
+    """Raises Unfusable if it is not the norm that fiar computes for a sum of `dtype`."""
     chain = _Chain(squares)
     _take_mean(chain, value(rows).shape)
     eps = _take_eps(chain)
@@ -94,7 +94,10 @@ def match_norm(rows: Node, squares: Node) -> Norm:
         if not (factors and _are_same(factors[1], rows) and _is_gain(factors[0], rows)):
             raise Unfusable("the norm divides other values than it squares", chain.last)
         gain, early = factors[0], [numerator]
-    gain = _take_tail(chain, rows, gain)
+    for node in *chain.nodes[:-1], *early:
+        if value(node).dtype == torch.float16:
+            raise Unfusable("the norm is computed in float16, where it may overflow", node)
+    gain = _take_tail(chain, rows, gain, dtype)
     nodes = {*chain.nodes, *early}
     copies = (each for each in before_widening(rows).users if _are_same(each, rows))
     nodes |= {each for each in copies if each.users.keys() <= nodes}
@@ -116,7 +119,8 @@ def _take_eps(chain: _Chain) -> float | Node:
     eps = other_operand(chain.last, chain.nodes[-2])
     if _is_finite(eps) and eps >= 0:
         return float(eps)
-    eps = eps.args[0] if is_call(eps, CAST) else eps
+    if is_call(eps, CAST) and value(eps).dtype == torch.float32:  # which the kernel does itself
+        eps = eps.args[0]
     if has_shape(eps, ()) and value(eps).device.type == "cpu":
         return eps
     raise Unfusable("the norm's epsilon is negative, or no number on the CPU", chain.last)
@@ -139,23 +143,28 @@ def _take_division(chain: _Chain) -> Any:
     return other_operand(chain.last, root)
 
 
-def _take_tail(chain: _Chain, rows: Node, gain: Node | None) -> Node | None:
-    """Takes the casts, and the gain if there has been none."""
-    tail, product = len(chain.nodes) - 1, None
+def _take_tail(chain: _Chain, rows: Node, gain: Node | None, dtype: torch.dtype) -> Node | None:
+    """Takes the casts, and the gain if there has been none, as far as the last value of `dtype`."""
+
+    def is_precise(node: Node) -> bool:
+        return value(node).dtype in (dtype, torch.float32)
+
+    def applies_gain(node: Node) -> bool:
+        return is_precise(node) and _is_gain(other_operand(node, chain.last), rows)
+
+    division, product = chain.last, None
     while True:
         last = chain.last
-        if chain.take(CAST, where=_has_known_dtype):
-            continue
-        if gain is not None or not chain.take(
-            _MULTIPLY, where=lambda node: _is_gain(other_operand(node, chain.last), rows)
-        ):
+        if gain is None and chain.take(_MULTIPLY, where=applies_gain):
+            product, gain = chain.last, other_operand(chain.last, last)
+        elif not chain.take(CAST, where=is_precise):
             break
-        product, gain = chain.last, other_operand(chain.last, last)
     # What widens a rounded norm again stays in the graph, so that the rounding does.
-    if any(value(each).dtype != torch.float32 for each in chain.nodes[tail:]):
-        while value(chain.last).dtype == torch.float32:
-            if chain.nodes.pop() is product:
-                gain = None
+    while (result := value(chain.last).dtype) != dtype:
+        if chain.last is division:
+            raise Unfusable(f"the sum is {dtype}, and the norm gives {result}", division)
+        if chain.nodes.pop() is product:
+            gain = None
     return gain
 
 

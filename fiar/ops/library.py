@@ -41,14 +41,13 @@ def _all_reduce_rmsnorm(
     x: Tensor,
     weight: Tensor,
     residual: Tensor | None,
-    eps: float | Tensor,
+    eps: float,
     weight_bias: float,
     fp8_scale: Tensor | None,
     name: str,
 ) -> tuple[Tensor, Tensor]:
-    return _find(name).all_reduce_rmsnorm(
-        x, weight, residual, float(eps), weight_bias, fp8_scale=fp8_scale
-    )
+    ar = _find(name)
+    return ar.all_reduce_rmsnorm(x, weight, residual, eps, weight_bias, fp8_scale=fp8_scale)
 
 
 def _any_pattern(
@@ -74,7 +73,7 @@ def _fake_all_reduce_rmsnorm(x: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
     return x.new_empty(x.shape, dtype=x.dtype if fp8_scale is None else FP8), x.new_empty(x.shape)
 
 
-def _define(name: str, schema: str, real: Callable[..., Any], fake: Callable[..., Any]) -> Any:
+def define(name: str, schema: str, real: Callable[..., Any], fake: Callable[..., Any]) -> Any:
     _LIBRARY.define(name + schema, tags=(torch.Tag.needs_contiguous_strides,))
     _LIBRARY.impl(name, real, "CompositeExplicitAutograd")
     torch.library.register_fake(f"fiar::{name}", fake, lib=_LIBRARY)
@@ -82,21 +81,18 @@ def _define(name: str, schema: str, real: Callable[..., Any], fake: Callable[...
     torch.library._register_effectful_op(
         f"fiar::{name}", torch.library.EffectType.ORDERED, lib=_LIBRARY
     )
-    packet, _, overload = name.partition(".")
-    return getattr(getattr(torch.ops.fiar, packet), overload or "default")
+    return getattr(torch.ops.fiar, name).default
 
 
-_FUSED_SCHEMA = (
-    "(Tensor x, Tensor weight, Tensor? residual, {} eps, float weight_bias, Tensor? fp8_scale, "
-    "str name) -> (Tensor, Tensor)"
+ALL_REDUCE = define("all_reduce", "(Tensor x, str name) -> Tensor", _all_reduce, _fake_all_reduce)
+FUSED = define(
+    "all_reduce_rmsnorm",
+    "(Tensor x, Tensor weight, Tensor? residual, float eps, float weight_bias, Tensor? fp8_scale, "
+    "str name) -> (Tensor, Tensor)",
+    _all_reduce_rmsnorm,
+    _fake_all_reduce_rmsnorm,
 )
-_FUSED = _all_reduce_rmsnorm, _fake_all_reduce_rmsnorm
-
-ALL_REDUCE = _define("all_reduce", "(Tensor x, str name) -> Tensor", _all_reduce, _fake_all_reduce)
-FUSED = _define("all_reduce_rmsnorm", _FUSED_SCHEMA.format("float"), *_FUSED)
-# With dynamic=True, torch.compile passes a module's floats as CPU tensors.
-FUSED_TENSOR_EPS = _define("all_reduce_rmsnorm.tensor_eps", _FUSED_SCHEMA.format("Tensor"), *_FUSED)
-ANY_PATTERN = _define(
+ANY_PATTERN = define(
     "all_reduce_fused",
     "(Tensor[] tensors, float[] numbers, str recipe, Tensor? prefetch, str name) -> Tensor[]",
     _any_pattern,

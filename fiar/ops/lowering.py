@@ -1,4 +1,4 @@
-"""On import, tells Inductor that the operators are collectives.
+"""What needs the compiler loaded. On import, it tells Inductor that the operators are collectives.
 
 Its scheduler then keeps them in the graph's order, among themselves and with torch's own.
 """
@@ -6,10 +6,19 @@ Its scheduler then keeps them in the graph's order, among themselves and with to
 from functools import partial
 from typing import Any
 
+import torch
+from torch import Tensor
 from torch._inductor import ir, lowering
 from torch.utils._pytree import tree_map_only
 
-from fiar.ops.library import ALL_REDUCE, ANY_PATTERN, FUSED, FUSED_TENSOR_EPS
+from fiar.calls.overlap import views_overlap
+from fiar.ops.library import ALL_REDUCE, ANY_PATTERN, FUSED
+
+
+@torch.compiler.allow_in_graph
+def overlap_marker(first: Tensor, second: Tensor) -> Tensor:
+    """One element if they overlap, else none: Dynamo can branch on a size, and not on storages."""
+    return torch.empty(int(views_overlap(first, second)))
 
 
 def _lower(operator: Any, *arguments: Any) -> Any:
@@ -17,5 +26,9 @@ def _lower(operator: Any, *arguments: Any) -> Any:
     return tree_map_only(ir.IRNode, ir.TensorBox.create, results)
 
 
-for _operator in ALL_REDUCE, ANY_PATTERN, FUSED, FUSED_TENSOR_EPS:
-    lowering.register_lowering(_operator, type_promotion_kind=None)(partial(_lower, _operator))
+def lower_as_collectives(*operators: Any) -> None:
+    for operator in operators:
+        lowering.register_lowering(operator, type_promotion_kind=None)(partial(_lower, operator))
+
+
+lower_as_collectives(ALL_REDUCE, ANY_PATTERN, FUSED)

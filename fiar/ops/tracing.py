@@ -1,11 +1,13 @@
 """AllReduce's calls, as torch.compile traces them. The operators check the rest when run."""
 
 from collections.abc import Sequence
+from itertools import combinations
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from fiar.calls.signature import refuse_gradients
 from fiar.calls.wrappers import refuse_dtensor
 from fiar.epilogues.pattern import Pattern
 from fiar.epilogues.scaling import FP8
@@ -30,11 +32,10 @@ def all_reduce_rmsnorm(
     residual_out: Tensor | None,
     fp8_scale: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
-    if out is not None and out is residual_out:
-        raise UsageError("out and residual_out overlap")
     _check_target("out", out, x.shape, x.dtype if fp8_scale is None else FP8, x.device)
     _check_target("residual_out", residual_out, x.shape, x.dtype, x.device)
-    residual = None if residual is None else residual.detach()
+    _require_disjoint([("out", out), ("residual_out", residual_out)])
+    refuse_gradients("residual", residual)
     normed, added = FUSED(_prepare(x), weight.detach(), residual, eps, weight_bias, fp8_scale, name)
     return _deliver(normed, out), _deliver(added, residual_out)
 
@@ -44,8 +45,15 @@ def any_pattern(
 ) -> list[Any]:
     (first, *others), numbers, recipe = take_apart(pattern)
     if any(each is not None for each in given):
-        for operand, target in zip(pattern.outputs(), given, strict=False):
+        targets = list(zip(pattern.outputs(), given, strict=False))
+        for operand, target in targets:
             _check_target(operand.name, target, operand.size, operand.dtype, first.device)
+        _require_disjoint([(operand.name, target) for operand, target in targets])
+    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in others):
+        for step, operands in zip(pattern.steps, pattern.operands(), strict=True):
+            for operand in operands:
+                if operand.by_token and not operand.is_output:
+                    refuse_gradients(operand.name, getattr(step, operand.name))
     tensors = [_prepare(first), *[each.detach() for each in others]]
     prefetch = None if prefetch is None else prefetch.detach()
     made = ANY_PATTERN(tensors, numbers, recipe, prefetch, name)
@@ -60,8 +68,7 @@ def _prepare(x: Tensor) -> Tensor:
     import fiar.ops.lowering  # noqa: F401
 
     refuse_dtensor("x", x)
-    if x.requires_grad and torch.is_grad_enabled():
-        raise UsageError("x requires grad, and fiar has no backward pass. Use torch.no_grad()")
+    refuse_gradients("x", x)
     return x
 
 
@@ -74,6 +81,16 @@ def _check_target(
         raise UsageError(f"{name} has dtype {target.dtype}; it must be {dtype}")
     if target.shape != size or target.device != device:
         raise UsageError(f"{name} must have the shape and device of the result")
+    refuse_gradients(name, target)
+
+
+def _require_disjoint(targets: list[tuple[str, Tensor | None]]) -> None:
+    from fiar.ops.lowering import overlap_marker
+
+    given = [(name, tensor) for name, tensor in targets if tensor is not None]
+    for (first_name, first), (second_name, second) in combinations(given, 2):
+        if overlap_marker(first, second).numel():
+            raise UsageError(f"{first_name} and {second_name} overlap")
 
 
 def _deliver(result: Any, target: Tensor | None) -> Any:

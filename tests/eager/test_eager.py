@@ -1,6 +1,9 @@
 """Uncompiled models on two ranks. All cases share one pair of processes, which is slow to start."""
 
+import time
 import traceback
+from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
 
 import pytest
 import torch
@@ -8,6 +11,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed import _functional_collectives as collectives
 from torch.distributed import all_reduce as imported_early
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
 
 import fiar
@@ -84,23 +88,143 @@ def the_rest_stays_with_torch(ar):
         dist.all_reduce(largest := part(ar.rank), dist.ReduceOp.MAX)
         dist.all_reduce(counts := torch.ones(3, dtype=torch.int64))
         dist.all_reduce(elsewhere := part(ar.rank), group=other)
-        dist.all_reduce(later := part(ar.rank), async_op=True).wait()
         dist.all_reduce(large := part(ar.rank, 2048, 64))
-        dist.all_reduce(tracked := part(ar.rank).requires_grad_() * 1)
         functional = collectives.all_reduce(part(ar.rank), "max", ar.group) + 0
-        ar.group.allreduce([direct := part(ar.rank)]).wait()
     assert_close([largest, functional], [torch.maximum(part(0), part(1))] * 2)
-    assert_close([elsewhere, later, tracked, direct, large], [*[total()] * 4, total(2048, 64)])
+    assert_close([elsewhere, large], [total(), total(2048, 64)])
     assert counts.tolist() == [2, 2, 2]
     assert calls(ar) == 0
     assert redirection.left == {
         "not a sum": 2,
         "dtype torch.int64": 1,
         "another group": 1,
-        "async_op": 1,
         ar.route(2048, 64, torch.float32).reason: 1,
-        "needs gradients": 1,
     }
+
+
+class Subclass(torch.Tensor):
+    pass
+
+
+def under_func_grad(x):
+    def loss(x):
+        dist.all_reduce(summed := x.detach().clone())
+        return (x * summed).sum()
+
+    return torch.func.grad(loss)(x)
+
+
+def with_options(x):
+    options = dist.AllreduceOptions()
+    options.asyncOp = False
+    dist.group.WORLD.allreduce([x], options).wait()
+    return x
+
+
+def polled(x):
+    work = dist.all_reduce(x, async_op=True)
+    while not work.is_completed():
+        time.sleep(0.001)
+    return x
+
+
+def in_place(x):
+    dist.all_reduce(x)
+    return x.detach()
+
+
+SPELLINGS = [
+    lambda x: dist.all_reduce(x, async_op=True).wait(timedelta(seconds=60)) and x,
+    lambda x: dist.all_reduce(x, async_op=True).get_future().then(lambda f: f.value()[0]).wait(),
+    lambda x: dist.group.WORLD.allreduce(x).wait() and x,
+    lambda x: dist.group.WORLD.allreduce([x], dist.ReduceOp.SUM).wait() and x,
+    lambda x: collectives.all_reduce(x, "sum", dist.group.WORLD) + 0,
+    lambda x: collectives.wait_tensor(torch.ops._c10d_functional.all_reduce_(x, "sum", "0")),
+    lambda x: in_place(x.requires_grad_() * 1),
+    lambda x: in_place(x.as_subclass(Subclass)),
+    *(under_func_grad, with_options, polled),
+]
+
+
+@case
+def each_rank_may_spell_a_sum_in_its_own_way(ar):
+    with fiar.eager.enable(ar) as redirection:
+        for spelling in SPELLINGS:
+            assert_close((in_place if ar.rank else spelling)(part(ar.rank)), total())
+    assert (calls(ar), redirection.left) == (len(SPELLINGS), {})
+
+
+@case
+def a_sum_that_is_waited_for_later_holds_nothing_up_and_keeps_its_place(ar):
+    first, second, other = part(ar.rank), part(ar.rank, 2, 64), dist.new_group([0, 1])
+    with fiar.eager.enable(ar):
+        if ar.rank == 0:
+            work = dist.all_reduce(first, async_op=True)
+            second = collectives.all_reduce(second, "sum", ar.group)
+            with pytest.raises(RuntimeError, match="timed out"):
+                work.wait(timedelta(milliseconds=10))
+        dist.barrier(other)
+        if ar.rank == 1:
+            dist.all_reduce(first)
+            dist.all_reduce(second)
+        third = ar.all_reduce(part(ar.rank, 3, 64))
+        assert_close([first, second + 0, third], [total(), total(2, 64), total(3, 64)])
+
+
+@case
+def a_failure_reaches_whoever_waits(ar):
+    with fiar.eager.enable(ar):
+        if ar.rank == 0:
+            ar.timeout_s = 0.2
+            work = dist.all_reduce(part(0), async_op=True)
+            pending = collectives.all_reduce(part(0), "sum", ar.group)
+            for wait in work.wait, pending.wait:
+                with pytest.raises(fiar.PeerError):
+                    wait()
+    dist.barrier()
+
+
+@case
+def other_threads_do_not_wait_for_a_call(ar):
+    def others():
+        time.sleep(0.2)  # until rank 0's main thread is in its call
+        dist.all_reduce(torch.ones(1), group=other)
+        dist.all_reduce(torch.ones(1), dist.ReduceOp.MAX)
+        dist.all_reduce(torch.ones(2048, 64))
+
+    other = dist.new_group([0, 1])
+    with fiar.eager.enable(ar), ThreadPoolExecutor() as pool:
+        side = pool.submit(others)
+        if ar.rank == 1:
+            side.result()
+        assert_close(in_place(part(ar.rank)), total())
+        side.result()
+
+
+def nameless_group(store, rank, size):
+    """As vLLM's stateless groups are made."""
+    group = dist.ProcessGroup(store, rank, size)
+    gloo = dist.ProcessGroupGloo(store, rank, size, timedelta(seconds=60))
+    group._register_backend(torch.device("cpu"), dist.ProcessGroup.BackendType.GLOO, gloo)
+    return group
+
+
+@case
+def groups_without_names_are_told_apart(ar):
+    both = nameless_group(dist.PrefixStore("both", ar.group.get_group_store()), ar.rank, 2)
+    alone = nameless_group(dist.HashStore(), 0, 1)
+    with fiar.AllReduce(both, [fiar.Demand(64, 8)], device="cpu") as own, fiar.eager.enable(own):
+        dist.all_reduce(unchanged := part(ar.rank), group=alone)
+        dist.all_reduce(summed := part(ar.rank), group=both)
+    assert_close([unchanged, summed], [part(ar.rank), total()])
+    assert calls(own) == 1
+
+
+@case
+def a_trace_records_the_sum(ar):
+    with fiar.eager.enable(ar):
+        traced = make_fx(in_place)(part(ar.rank))
+        assert_close(traced(part(ar.rank)), total())
 
 
 @case
@@ -109,7 +233,7 @@ def the_collective_route_does_not_come_back(ar):
     for more in {}, {"fallback": dist.all_reduce}, {"batch_invariant": True}:
         with fiar.AllReduce(ar.group, [fiar.Demand(64, 8)], **options, **more) as plain:
             with fiar.eager.enable(plain):
-                dist.all_reduce(own := part(ar.rank))
+                dist.all_reduce(own := part(ar.rank), async_op=True).wait()
                 assert_close([own, plain.all_reduce(part(ar.rank))], [total()] * 2)
             assert calls(plain) == 1 + ("batch_invariant" in more)
 
@@ -145,8 +269,8 @@ def each_group_has_its_own(ar):
 @case
 def torch_is_left_as_it_was(ar):
     def state():
-        operator = torch._C._dispatch_dump("_c10d_functional::all_reduce")
-        return vars(dist.ProcessGroup)["allreduce"], operator
+        names = "c10d::allreduce_", "_c10d_functional::wait_tensor"
+        return vars(dist.ProcessGroup)["allreduce"], *map(torch._C._dispatch_dump, names)
 
     before = state()
     first, second = fiar.eager.enable(ar), fiar.eager.enable(ar)
@@ -226,7 +350,7 @@ def beside_gloos_thread(group):
     with fiar.AllReduce(group, [fiar.Demand(64, 8)], device="cpu") as ar, fiar.eager.enable(ar):
         for _ in range(300):
             for _ in range(4):  # gloo's thread frees these, for which it takes the GIL
-                dist.all_reduce(torch.ones(1), async_op=True)
+                dist.all_reduce(torch.ones(1), dist.ReduceOp.MAX, async_op=True)
             largest = collectives.all_reduce(torch.tensor([ar.rank]), "max", group) + 0
     return largest.item()
 

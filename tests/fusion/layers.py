@@ -92,10 +92,9 @@ def reshaped_after_the_add(x, residual, weight):
     return llama(residual.flatten(0, -2).unsqueeze(0), weight, EPS), residual
 
 
-def reshaped_around_a_bias(x, residual, weight):
-    biased = summed(x.flatten(0, -2)) + weight.flip(0)
-    residual = biased.view(x.shape) + residual
-    return llama(residual.view(-1, 32), weight[:32], EPS), residual
+def reshaped_around_the_add(x, residual, weight):
+    residual = summed(x.flatten(0, -2)).view(x.shape) + residual
+    return llama(residual.view(-1, x.shape[-1]), weight, EPS), residual
 
 
 def fp32_residual(x, residual, weight):
@@ -108,9 +107,8 @@ def fp32_residual_as_mamba(x, residual, weight):
     return llama(residual.to(weight.dtype), weight, EPS), residual
 
 
-IN_16_BITS = (
+FUSED = (
     *("as_gpt_fast", "as_torchtitan", "as_nano_vllm", "as_t5", "as_olmo2"),
     *("over_the_root", "weight_first", "one_over_the_root", "by_a_power"),
-    *("with_a_bias", "with_a_bias_alone", "reshaped_after_the_add", "reshaped_around_a_bias"),
+    *("with_a_bias_alone", "reshaped_after_the_add", "reshaped_around_the_add"),
 )
-IN_FP32 = "fp32_residual", "fp32_residual_as_mamba"

@@ -4,10 +4,11 @@ from unittest import mock
 
 import pytest
 import torch
+import torch.distributed as dist
 from torch._dynamo.utils import counters
 
 import fiar.fusion
-from fiar.ops import library
+from fiar.selection.table import Band
 from tests.fusion import layers
 from tests.fusion.models import Block, assert_close, llama, operands, summed
 from tests.support.ranks import run_ranks
@@ -41,20 +42,44 @@ def any_token_count(group, device):
         for tokens in 5, 2, 1500 if device == "cuda" else 40, 4000:
             x = operands(tokens, seed=1 + group.rank(), hidden=HIDDEN, device=device)[0]
             residual = operands(tokens, hidden=HIDDEN, device=device)[1]
-            with mock.patch.dict(library._by_name, {ar.name: (spy := mock.Mock(wraps=ar))}):
-                results = compiled(x, residual)
-            assert [each.args[0].shape[-1] for each in spy.mock_calls] == [8, HIDDEN, 32, 64]
+            # The other rank runs it uncompiled, so any other order or route would show.
+            results = (model if group.rank() else compiled)(x, residual)
             assert_close(results, model(x, residual))
             routes.add(ar.route(tokens, HIDDEN, x.dtype).kind)
     assert routes >= {"oneshot", "chunked", "collective"}
-    assert counters["stats"]["unique_graphs"] == 1
-    return fusion.reports, counters["inductor"]["fxgraph_cache_hit"]
+    return fusion.reports, counters["stats"]["unique_graphs"]
 
 
 @pytest.mark.extended
 def test_one_graph_serves_every_route_in_order():
     reports = [fiar.fusion.Report(1, 1, ("not a sum",))]
-    assert run_ranks(2, any_token_count, "cpu") == [(reports, 0)] * 2
+    assert run_ranks(2, any_token_count, "cpu") == [(reports, 1), ([], 0)]
+
+
+def ranks_that_differ(group):
+    """Rank 0 fuses the sum, and rank 1 is not compiled, until the group gives way to another."""
+    skip_the_cache()
+    x, residual, weight = operands(seed=group.rank())
+    block = Block(llama, weight, 0.25)
+    compiled = torch.compile(block, fullgraph=True, disable=group.rank() > 0)
+    with fiar.AllReduce(group, [fiar.Demand(64, 8)], device="cpu") as ar, torch.no_grad():
+        expected = block(x, residual)
+        for slow in None, "sum", "norm":  # as if timing had found the collective faster for it
+            ar._runner.calls.clear()
+            bands = {slow: [Band(1 << 30, ("collective", "host"))]}
+            with mock.patch.dict(ar.routing_table.bands, bands), fiar.fusion.enable(ar):
+                assert_close(compiled(x, residual), expected)
+        fiar.fusion.enable(ar)
+        dist.barrier()
+        dist.destroy_process_group()
+        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+        assert_close(compiled(x, residual), (llama(x + residual, weight, 0.25), x + residual))
+        return sum(ar.stats().values())
+
+
+@pytest.mark.extended
+def test_ranks_agree_on_who_makes_a_sum():
+    assert run_ranks(2, ranks_that_differ) == [2, 2]
 
 
 def several_layers(group):
@@ -65,7 +90,7 @@ def several_layers(group):
     def model(x, residual, weight):
         normed, added = layers.as_nano_vllm(x, residual, weight)
         results = [normed @ matrix, added, *layers.fp32_residual(x, residual.float() / 3, weight)]
-        for layer in layers.reshaped_around_a_bias, layers.with_a_bias_alone:
+        for layer in layers.reshaped_around_the_add, layers.with_a_bias_alone:
             results += layer(x, residual, weight)
         return results
 
@@ -85,7 +110,7 @@ def several_layers(group):
 @pytest.mark.release
 def test_biases_reshapes_fp32_and_prefetch_survive_code_generation():
     results = run_ranks(2, several_layers)
-    assert results == [([fiar.fusion.Report(fused=4, prefetched=1)], 8)] * 2
+    assert results == [([fiar.fusion.Report(fused=3, lone=1, prefetched=1)], 8)] * 2
 
 
 def through_the_cache(group, enabled):

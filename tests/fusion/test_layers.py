@@ -8,8 +8,8 @@ import torch
 import fiar.fusion
 from fiar.fusion import Report
 from tests.fusion import layers
-from tests.fusion.compiling import compiled_report, up_to_code_generation
-from tests.fusion.models import assert_close, llama, operands, summed
+from tests.fusion.compiling import compiled_report, without_the_cpp_compiler
+from tests.fusion.models import assert_close, llama, normalise, operands, summed
 
 
 def batches(dtype=torch.bfloat16):
@@ -17,23 +17,17 @@ def batches(dtype=torch.bfloat16):
     return x.view(2, 3, 64).clone(), residual.view(2, 3, 64).clone(), weight
 
 
-def fused_calls(ar, layer, *arguments, **options):
-    calls = []
-    assert compiled_report(ar, layer, *arguments, calls=calls, **options).unfused == ()
-    return calls
-
-
 @pytest.mark.parametrize("dynamic", [False, pytest.param(True, marks=pytest.mark.release)])
-@pytest.mark.parametrize("name", layers.IN_16_BITS)
+@pytest.mark.parametrize("name", layers.FUSED)
 def test_layer(ar, name, dynamic):
-    assert fused_calls(ar, getattr(layers, name), *batches(), dynamic=dynamic) == [torch.bfloat16]
+    assert compiled_report(ar, getattr(layers, name), *batches(), dynamic=dynamic) == Report(1)
 
 
-@pytest.mark.parametrize("name", layers.IN_FP32)
-def test_a_residual_in_fp32_keeps_its_precision(ar, name):
+@pytest.mark.parametrize("layer", [layers.fp32_residual, layers.fp32_residual_as_mamba])
+def test_a_residual_in_fp32_does_not_widen_the_sum(ar, layer):
     x, residual, weight = batches()
-    residual = residual.float() / 3  # which bfloat16 cannot hold
-    assert fused_calls(ar, getattr(layers, name), x, residual, weight) == [torch.float32]
+    [reason] = compiled_report(ar, layer, x, residual.float() / 3, weight).unfused
+    assert reason.startswith("the sum is torch.bfloat16, and the residual torch.float32")
 
 
 def test_layers_that_add_in_fp32_still_send_16_bits(ar):
@@ -43,14 +37,24 @@ def test_layers_that_add_in_fp32_still_send_16_bits(ar):
         return x
 
     x, residual, weight = batches()
-    assert fused_calls(ar, model, x, residual, weight / 4) == [torch.bfloat16] * 3
+    assert compiled_report(ar, model, x, residual, weight / 4) == Report(fused=3)
 
 
 def test_an_add_that_would_overflow_float16_stays_in_fp32(ar):
     x, _, weight = batches(torch.float16)
     x = x.sign() * 60000
-    last_layer = lambda x, r, w: layers.as_nano_vllm(x, r, w)[0]  # noqa: E731
-    assert fused_calls(ar, last_layer, x, x.clone(), weight) == [torch.float32]
+    [reason] = compiled_report(ar, layers.as_nano_vllm, x, x.clone(), weight).unfused
+    assert "may overflow float16" in reason
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_adds_keep_their_order(ar, dtype):
+    x, _, weight = batches(dtype)
+    weight = weight.sign() * 40000  # as the bias, it cancels the sum
+    residual = weight.flip(0).expand_as(x) * (1 if dtype == torch.float16 else 1e-4)
+    x = -weight.flip(0).expand_as(x).contiguous()
+    [reason] = compiled_report(ar, layers.with_a_bias, x, residual.contiguous(), weight).unfused
+    assert reason.startswith("two values are added to the sum")
 
 
 def test_a_rounding_that_shows_in_a_wider_result_is_kept(ar):
@@ -58,14 +62,19 @@ def test_a_rounding_that_shows_in_a_wider_result_is_kept(ar):
         return llama(summed(x) + residual, weight)
 
     x, residual, _ = batches()
-    assert fused_calls(ar, model, x, residual, torch.full([64], 1 / 3)) == [torch.bfloat16]
+    assert compiled_report(ar, model, x, residual, torch.full([64], 1 / 3)) == Report(fused=1)
 
 
-def test_no_call_is_widened_past_what_the_workspace_takes(ar):
-    x, residual, weight = batches()
-    with mock.patch.object(ar, "usable_tokens", return_value=0):  # as on trtllm
-        report = compiled_report(ar, layers.fp32_residual, x, residual.float(), weight)
-    assert report.unfused[0].startswith("the residual is float32, which needs a float32 Demand")
+@pytest.mark.parametrize("eps", [0.9, 2.9, -0.25])
+def test_epsilon_as_a_tensor_keeps_its_casts_and_its_sign(ar, eps):
+    def model(x, eps):
+        return normalise(summed(x), eps.int()), normalise(summed(x + 1), eps)
+
+    x, eps = batches(torch.float32)[0], torch.tensor(eps)
+    expected = model(x, eps)
+    with fiar.fusion.enable(ar) as fusion:
+        assert_close(torch.compile(model, backend=without_the_cpp_compiler)(x, eps), expected)
+    assert fusion.reports == [Report(fused=2)]
 
 
 @pytest.mark.parametrize("prefetch", [False, True])
@@ -75,7 +84,7 @@ def test_the_next_weight_is_prefetched_on_request(ar, prefetch):
     def model(x, residual, weight, unrelated, first, second):
         normed, residual = layers.as_gpt_fast(x, residual, weight)
         side = linear(x, unrelated)
-        normed, residual = layers.with_a_bias(linear(normed, first, weight), residual, weight)
+        normed, residual = layers.with_a_bias_alone(linear(normed, first, weight), residual, weight)
         normed, residual = layers.as_gpt_fast(normed @ second, residual, weight)
         return linear(normed, first * 2), side  # a weight that is computed is not there to fetch
 
@@ -84,11 +93,11 @@ def test_the_next_weight_is_prefetched_on_request(ar, prefetch):
     arguments = x, residual, weight / 4, unrelated, first, second
     with (
         fiar.fusion.enable(ar, prefetch=prefetch) as fusion,
-        mock.patch.object(ar._runner, "run", wraps=ar._runner.run) as run,
+        mock.patch.object(ar, "all_reduce_rmsnorm", wraps=ar.all_reduce_rmsnorm) as fused,
     ):
         assert_close(
-            torch.compile(model, backend=up_to_code_generation)(*arguments), model(*arguments)
+            torch.compile(model, backend=without_the_cpp_compiler)(*arguments), model(*arguments)
         )
     assert fusion.reports == [Report(fused=3, prefetched=2 * prefetch)]
-    hints = [each.args[2] for each in run.call_args_list if each.args[2] is not None]
+    hints = [hint for call in fused.call_args_list if (hint := call.kwargs["prefetch"]) is not None]
     assert [each.data_ptr() for each in hints] == [first.data_ptr(), second.data_ptr()] * prefetch

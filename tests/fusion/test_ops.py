@@ -7,6 +7,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import fiar
+from fiar.quant import MXFP8, FP8Group, Quantised
 from tests.fusion.models import operands
 
 
@@ -14,7 +15,11 @@ def traced(function, **options):
     return torch.compile(function, backend="aot_eager", **options)
 
 
-@pytest.mark.parametrize("form", ["sum", "fused", "no residual", "fp8", "strided", "tensor eps"])
+def quantised(ar, x, weight, **options):
+    return ar.all_reduce_rmsnorm_quant(x, weight, MXFP8(), **options)
+
+
+@pytest.mark.parametrize("form", ["sum", "fused", "no residual", "fp8", "strided"])
 def test_opcheck(ar, form):
     x, residual, weight = operands()
     ops = torch.ops.fiar
@@ -25,7 +30,6 @@ def test_opcheck(ar, form):
         "no residual": (fused, x[None], weight, None, 1e-6, 0.0, None),
         "fp8": (fused, x, weight, residual, 1e-6, 0.0, scale),
         "strided": (fused, x.T.contiguous().T, weight, residual, 1e-6, 0.0, None),
-        "tensor eps": (ops.all_reduce_rmsnorm.tensor_eps, x, weight, None, scale[0], 0.0, None),
     }[form]
     results = torch.library.opcheck(operator, (*arguments, ar.name))
     assert set(results.values()) == {"SUCCESS"}
@@ -75,12 +79,52 @@ def test_unused_and_repeated_calls_are_all_made(ar):
         (lambda ar, x, w: ar.all_reduce(x * w), "x requires grad"),
         (lambda ar, x, w: ar.all_reduce_rmsnorm(x, w[1:]), "weight has shape"),
         (lambda ar, x, w: ar.all_reduce_rmsnorm(x, w, out=x, residual_out=x), "overlap"),
+        (lambda ar, x, w: ar.all_reduce_rmsnorm(x, w, x * w), "residual requires grad"),
     ],
 )
 def test_bad_arguments_are_named(ar, call, message):
     x, _, weight = operands()
-    with pytest.raises(fiar.UsageError, match=message):
-        traced(call)(ar, x, weight.requires_grad_())
+    ar.all_reduce_rmsnorm(x, weight, ar.all_reduce(x))  # a later call of a shape takes a shortcut
+    for function in call, traced(call):
+        with pytest.raises(fiar.UsageError, match=message):
+            function(ar, x, weight.requires_grad_())
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda ar, x, w: ar.all_reduce_rmsnorm(x[1:], w, out=x[1:], residual_out=x[:4]), "overl"),
+        (lambda ar, x, w: quantised(ar, x, w, out=Quantised(None, None, x, x[:])), "overlap"),
+        (lambda ar, x, w: quantised(ar, x, w, residual=x * w), "refuse_gradients"),
+        (lambda ar, x, w: ar.all_reduce(x, out=x * w), "refuse_gradients"),
+    ],
+)
+def test_what_a_graph_would_get_wrong_is_refused_as_it_is_traced(ar, call, message):
+    """With fullgraph=True, Dynamo turns any error into its own, and quotes the source."""
+    x, _, weight = operands()
+    with pytest.raises(torch._dynamo.exc.Unsupported, match=message):
+        traced(call, fullgraph=True)(ar, x, weight.requires_grad_())
+
+
+def test_outputs_may_be_parts_of_one_buffer_at_any_token_count(ar):
+    def step(x, weight):
+        buffer = x.new_empty(len(x), 128)
+        ar.all_reduce_rmsnorm(x, weight, out=buffer[:, :64], residual_out=buffer[:, 64:])
+        return buffer
+
+    compiled = traced(step, fullgraph=True, dynamic=True)
+    for tokens in 3, 5:
+        x, _, weight = operands(tokens)
+        with torch._dynamo.config.patch(error_on_recompile=True):
+            assert torch.equal(compiled(x, weight), step(x, weight))
+
+
+def test_packed_scales_of_one_word_can_be_dequantised(ar):
+    x, _, weight = operands(tokens=1, hidden=512)
+    quantiser = FP8Group(128, power_of_two=True, layout="packed")
+    result = ar.all_reduce_rmsnorm_quant(x, weight, quantiser, keep_norm=True)
+    restored = quantiser.dequantise(result.values, result.scales)
+    torch.testing.assert_close(restored, result.norm.float(), rtol=1 / 16, atol=1e-3)
 
 
 def test_a_graph_that_outlives_its_object_says_so(ar):

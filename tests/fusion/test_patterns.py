@@ -1,12 +1,15 @@
 """What the pass makes of each graph, and why."""
 
 import re
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 import torch.distributed as dist
 from torch._inductor import config
+from torch._inductor.codecache import FxGraphHashDetails
 from torch._inductor.custom_graph_pass import CustomGraphPass
+from torch._inductor.virtualized import V
 from torch.distributed.tensor import DTensor, Partial
 from torch.fx.experimental.proxy_tensor import make_fx
 
@@ -15,7 +18,7 @@ import fiar.fusion
 from fiar import UsageError
 from fiar.fusion import Report
 from fiar.fusion.rewrite import rewrite
-from tests.fusion.compiling import compiled_report, up_to_code_generation
+from tests.fusion.compiling import compiled_report, without_the_cpp_compiler
 from tests.fusion.models import (
     Block,
     assert_close,
@@ -112,6 +115,16 @@ def residual_used_before_the_weight(x, residual, weight):
     return added * 2, llama(added, weight.abs())
 
 
+def residual_overwritten(x, residual, weight):
+    added = summed(x) + residual
+    residual[0] = 7
+    return llama(added, weight)
+
+
+def in_own_dtype(rows):
+    return rows * torch.rsqrt(rows.pow(2).mean(-1, keepdim=True) + 0.5)
+
+
 FUSED = Report(fused=1)
 FUSIBLE = {
     "no residual": lambda x, r, w: builtin(summed(x), w),
@@ -122,8 +135,8 @@ FUSIBLE = {
     "an fp32 weight after the cast": lambda x, r, w: llama(summed(x) + r, w.float() / 3).to(
         x.dtype
     ),
-    "a view between": lambda x, r, w: llama(summed(x.view(-1)).view(1, 5, 64) + r[None], w),
-    "narrower rows": lambda x, r, w: llama(summed(x).view(10, 32), w[:32]),
+    "a view between": lambda x, r, w: llama(summed(x).view(1, 5, 64) + r[None], w),
+    "the residual updated in place": lambda x, r, w: llama(r.add_(summed(x)), w),
     "a late residual": lambda x, r, w: llama(summed(x) + r.abs(), w),
     "a late weight": residual_used_before_the_weight,
     "a broadcast residual": lambda x, r, w: llama(summed(x) + r[0], w),
@@ -153,9 +166,12 @@ UNFUSIBLE = {
     "other rows divided": (other_rows_divided, "divides other values than it squares"),
     "half of the width": (sum_of_squares, "where fiar's has a division by the row's width"),
     "the root over the rows": (root_over_the_rows, "aten.div where fiar's has the division"),
+    "narrower rows": (lambda x, r, w: llama(summed(x).view(10, 32), w[:32]), "not as wide"),
+    "a residual that is written to": (residual_overwritten, "also writes to the residual"),
+    "squares in float16": (lambda x, r, w: in_own_dtype(summed(x.half())), "may overflow"),
     "a wider result": (
         lambda x, r, w: normalise(summed(x) + r, 1e-5) * w,
-        "goes through torch.bfloat16, and gives torch.float32",
+        "the sum is torch.bfloat16, and the norm gives torch.float32",
     ),
     "a norm in fp64": (
         lambda x, r, w: builtin(summed(x.float()).double(), w.double()),
@@ -163,7 +179,7 @@ UNFUSIBLE = {
     ),
     "a sum that is narrowed": (
         lambda x, r, w: llama(summed(x.float() / 3).to(r.dtype) + r, w),
-        "the sum is torch.float32, and the residual torch.bfloat16",
+        "the sum is torch.float32, and goes through torch.bfloat16",
     ),
     "a transposed residual": (
         lambda x, r, w: llama(r.t().contiguous().t() + summed(x), w),
@@ -217,8 +233,9 @@ def test_no_weight_is_read_before_it_is_written(ar):
         return llama(added, weight)
 
     graph = make_fx(model, tracing_mode="fake")(*operands(dtype=torch.float32)).graph
-    [reason] = rewrite(graph, ar, prefetch=False).unfused
-    assert reason.startswith("aten.mul_ changes a tensor between the sum and the norm")
+    with V.set_fake_mode(next(iter(graph.nodes)).meta["val"].fake_mode):
+        [reason] = rewrite(graph, ar, prefetch=False).unfused
+    assert "aten.mul_" in reason
 
 
 def test_the_pass_and_the_eager_redirection_may_both_be_on(ar):
@@ -248,12 +265,14 @@ def test_a_pass_whose_allreduce_is_closed_steps_aside(ar):
         assert compiled_report(ar, lambda x, r, w: llama(summed(x), w), *operands()) == FUSED
 
 
-def test_a_graph_that_needs_gradients_is_left_alone(ar):
+def test_a_graph_that_needs_gradients_is_not_rewritten(ar):
     x, residual, weight = operands(dtype=torch.float32)
     block = Block(llama, weight, 1e-5)
     [expected] = torch.autograd.grad(block(x, residual)[0].sum(), block.weight)
+    before = ar.stats()["oneshot"]
     with fiar.fusion.enable(ar) as fusion:
-        torch.compile(block, backend=up_to_code_generation)(x, residual)[0].sum().backward()
+        torch.compile(block, backend=without_the_cpp_compiler)(x, residual)[0].sum().backward()
+    assert ar.stats()["oneshot"] == before + 1  # as on a rank under no_grad
     assert fusion.reports == [Report(left=("the graph needs gradients",))]
     assert_close(block.weight.grad, expected)
 
@@ -269,28 +288,60 @@ class Versioned(CustomGraphPass):
         return self.version
 
 
-def test_the_users_pass_runs_first_and_is_put_back(ar):
+def test_the_users_pass_runs_first(ar):
     with config.patch(post_grad_custom_post_pass=(own := Versioned(1))):
         assert compiled_report(ar, sum_is_the_residual, *operands()) == FUSED
-        assert config.post_grad_custom_post_pass is own
     [graph] = own.graphs
     assert "_c10d_functional.all_reduce" in graph
 
 
-def test_the_key_follows_the_object_and_the_users_pass(ar):
-    with fiar.AllReduce(ar.group, [fiar.Demand(64, 8)], device="cpu") as other:
-        choices = [(ar, None), (other, None), (ar, Versioned(1)), (ar, [Versioned(2)])]
-        keys = [fiar.fusion.FusionPass(*each).uuid() for each in choices]
-    assert len({*keys, fiar.fusion.FusionPass(ar, prefetch=True).uuid()}) == 5
-    assert fiar.fusion.FusionPass(ar, lambda graph: None).uuid() is None
+def test_the_key_follows_what_the_pass_does(ar):
+    def key():
+        return FxGraphHashDetails(None, [], {}, []).custom_backend_passes
+
+    keys = [key()]
+    with fiar.AllReduce(dist.new_group([0]), [fiar.Demand(64, 8)], device="cpu") as other:
+        for chosen, prefetch in (ar, False), (ar, True), (other, False):
+            with fiar.fusion.enable(chosen, prefetch=prefetch):
+                keys.append(key())
+    assert len(set(keys)) == 4
 
 
 def test_passes_may_be_switched_off_in_any_order(ar):
-    with config.patch(post_grad_custom_post_pass=None), torch.no_grad():
-        first, second = fiar.fusion.enable(ar), fiar.fusion.enable(ar)
-        first.disable()
-        torch.compile(sum_is_the_residual, backend=up_to_code_generation)(*operands())
-    assert (first.reports, second.reports) == ([], [FUSED])
+    first, second = fiar.fusion.enable(ar), fiar.fusion.enable(ar)
+    first.disable()
+    compiled = torch.compile(sum_is_the_residual, backend=without_the_cpp_compiler)
+    with second:
+        expected = compiled(*operands())
+    before = ar.stats()
+    assert_close(compiled(*operands()), expected)  # with torch's sum
+    assert (first.reports, second.reports, ar.stats()) == ([], [FUSED], before)
+
+
+def test_the_pass_is_on_in_every_thread(ar):
+    compiled = torch.compile(sum_is_the_residual, backend=without_the_cpp_compiler)
+    with fiar.fusion.enable(ar) as fusion, ThreadPoolExecutor() as pool:
+        pool.submit(compiled, *operands()).result()
+    assert fusion.reports == [FUSED]
+
+
+def test_the_pass_may_be_an_option_of_one_model(ar):
+    with fiar.fusion.FusionPass(ar) as fusion:
+        model = lambda x, r, w: builtin(summed(x) + r, w)  # noqa: E731
+        torch.compile(model, options={"post_grad_custom_post_pass": fusion})(*operands())
+    assert fusion.reports == [FUSED]
+
+
+def test_a_sum_outside_the_graph_runs_on_fiar_and_says_so_once(ar, caplog):
+    x, _, weight = operands()
+    norm = torch.compile(llama, backend=without_the_cpp_compiler)  # all that nano-vllm compiles
+    before = ar.stats()["oneshot"]
+    with fiar.fusion.enable(ar):
+        for _ in range(2):
+            dist.all_reduce(x)
+            norm(x, weight)
+    assert ar.stats()["oneshot"] == before + 2
+    assert caplog.text.count("made the sum and did not fuse it") == 1
 
 
 def test_something_else_than_an_allreduce_is_refused(ar):

@@ -9,11 +9,7 @@ from fiar.deployment.demands import Workload
 from fiar.engines.workspace import WorkspaceProxy
 
 
-def passed_over(allreduce: AllReduce) -> str:
-    return "; ".join(f"not {name}: {why}" for name, why in allreduce.passed_over.items())
-
-
-def start_up_line(allreduce: AllReduce, deployment: Workload, fuser: str = "the pass") -> str:
+def start_up_line(allreduce: AllReduce, deployment: Workload, fuser: str) -> str:
     widths = ", ".join(
         f"{each['usable_tokens']} at width {each['hidden']} ({' and '.join(each['sources'])})"
         + (

@@ -4,6 +4,7 @@ import logging
 import os
 import threading
 from collections.abc import Callable, Collection
+from contextlib import suppress
 from typing import Any, TypeVar
 
 from fiar.backends.base import Backend
@@ -35,7 +36,7 @@ class Supervisor:
         self.failure: PeerError | None = None
         self.grace_s = GRACE_S
         self.hosts = [place.host for each in [*backends][:1] for place in each.site.places]
-        self._backends = backends
+        self._backends, self._is_holding = backends, False
         self._lock, self._stopping = threading.Lock(), threading.Event()
         threading.Thread(target=self._watch, name="fiar-supervisor", daemon=True).start()
 
@@ -50,10 +51,33 @@ class Supervisor:
             if failure := self._look():
                 raise PeerError(failure.args[0], failure.ranks, remedy=failure.remedy)
 
+    def hold_failed_calls(self) -> None:
+        """For an engine that sends results on from the GPU, where no check on the host is in time.
+        A failed call then never ends, so nothing that is queued behind it runs."""
+        self._is_holding = True
+        for backend in self._backends:
+            backend.hold_failed_calls()
+
     def stop(self) -> None:
-        """Must come before the backends close."""
+        """Must come before the backends close, which would let a held call go."""
+        if self._is_holding:
+            with suppress(PeerError):
+                for backend in self._backends:
+                    backend.check(wait=True)  # if one is held, the thread ends the process
+        self._look()
         with self._lock:
             self._stopping.set()
+
+    def report(self, error: PeerError) -> None:
+        """Logs the first failure, with the hosts of the ranks at fault."""
+        if self.failure is None:
+            hosts = describe_by_rank({rank: self.hosts[rank] for rank in error.ranks})
+            self.failure = PeerError(
+                f"tensor-parallel {error.args[0]} (hosts: {hosts})",
+                error.ranks,
+                remedy="Read that worker's log, check its GPU, and restart the server",
+            )
+            logger.error("fiar: %s", self.failure)
 
     def _look(self) -> PeerError | None:
         with self._lock:
@@ -62,13 +86,7 @@ class Supervisor:
                     for backend in self._backends:
                         backend.check(wait=False)
                 except PeerError as error:
-                    hosts = describe_by_rank({rank: self.hosts[rank] for rank in error.ranks})
-                    self.failure = PeerError(
-                        f"tensor-parallel {error.args[0]} (hosts: {hosts})",
-                        error.ranks,
-                        remedy="Read that worker's log, check its GPU, and restart the server",
-                    )
-                    logger.error("fiar: %s", self.failure)
+                    self.report(error)
         return self.failure
 
     def _watch(self) -> None:

@@ -3,7 +3,8 @@
 import functools
 import threading
 from collections import Counter
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 
@@ -11,12 +12,20 @@ from fiar.allreduce import AllReduce
 from fiar.backends.flashinfer import FlashInferBackend
 from fiar.capacity import Route
 from fiar.capacity.layouts import VECTOR_BYTES
-from fiar.engines.engine import UnfusedKernels
 from fiar.engines.supervisor import Supervisor
 from fiar.engines.traffic import CallKind, Traffic, watch_graphs
 from fiar.epilogues.operand import DTYPES
+from fiar.errors import PeerError
 
 _MAX_CACHED_ROUTES = 1 << 16
+
+
+class UnfusedKernels(NamedTuple):
+    """The engine's own, for a fused call that no kernel of fiar's takes. Tensors are 2-D."""
+
+    all_reduce: Callable[..., Any]  # (x) -> the sum
+    rms_norm: Callable[..., None]  # (out, x, weight, eps)
+    quantise: Callable[..., Any]  # (quantiser, x, values, scales) -> those two, or new ones
 
 
 class WorkspaceProxy:
@@ -95,9 +104,13 @@ class WorkspaceProxy:
         return [native for each in self._flashinfers for native in each.workspaces]
 
     def destroy(self) -> None:
-        self.is_closed = True
-        self.supervisor.stop()
+        """A failure that shows only now is logged, so that the rest of the engine shuts down."""
+        self.is_closed, self.native = True, None
         # Closing waits on a thread, and none can be started once the interpreter is exiting.
-        if threading.main_thread().is_alive():
+        if not threading.main_thread().is_alive():
+            return
+        self.supervisor.stop()
+        try:
             self.allreduce.close()
-        self.native = None
+        except PeerError as failure:
+            self.supervisor.report(failure)

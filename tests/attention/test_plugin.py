@@ -3,7 +3,6 @@
 import importlib
 import json
 import pkgutil
-import shutil
 import subprocess
 import sys
 import types
@@ -15,9 +14,10 @@ from fiar import SetupError
 from fiar.engines.vllm import attention
 from tests.attention import plans
 from tests.attention.vllm_oracle import IS_027
+from tests.vllm.altering import alter
 
-BACKEND = "v1/attention/backends/flashinfer.py"
-RUNNERS = "v1/worker/gpu/model_runner.py", "v1/worker/gpu_model_runner.py"
+BACKEND = "vllm.v1.attention.backends.flashinfer"
+RUNNER = "vllm.v1.worker.gpu.model_runner"
 
 
 @pytest.fixture
@@ -26,9 +26,15 @@ def backend(simulated_gpu, monkeypatch):
     module = importlib.import_module("vllm.v1.attention.backends.flashinfer")
     builder, name = module.FlashInferMetadataBuilder, "_compute_flashinfer_kv_metadata"
     monkeypatch.setattr(builder, name, getattr(builder, name))
-    attention._install_once.cache_clear()
-    yield module
-    attention._install_once.cache_clear()
+    monkeypatch.setattr(attention, "installed", {})
+    return module
+
+
+def install():
+    fixes = attention.Fixes()
+    assert fixes.problems() == []
+    fixes.install()
+    return attention.installed
 
 
 def patched_state():
@@ -42,9 +48,9 @@ def patched_state():
     return [state(name) for name in attention.PATCHED_NAMES]
 
 
-def test_install_patches_only_what_vllm_lacks_and_only_once(backend):
+def test_install_patches_only_what_vllm_lacks(backend):
     stock = patched_state()
-    report = attention.install()
+    report = install()
     assert {fix: text.split(" (")[0] for fix, text in report.items()} == {
         "staging": "fiar applied it" if IS_027 else "vLLM has it",
         "workspaces": "vLLM has it",
@@ -52,15 +58,15 @@ def test_install_patches_only_what_vllm_lacks_and_only_once(backend):
     }
     once = patched_state()
     assert [new != old for new, old in zip(once, stock, strict=True)] == [IS_027] * len(stock)
-    assert attention.install() == report
-    assert patched_state() == once
 
 
 def test_install_imports_nothing_heavy_and_guards_flashinfer_when_it_loads():
     code = """
 import json, sys, wrapt
 from fiar.engines.vllm import attention
-attention.install()
+fixes = attention.Fixes()
+fixes.problems()
+fixes.install()
 early = [name for name in ("flashinfer", "vllm.v1") if name in sys.modules]
 hooks = sorted(wrapt.importer._post_import_hooks)
 guarded = None
@@ -163,7 +169,7 @@ if IS_027:  # later releases are not patched, which the tests above show
     @pytest.mark.parametrize("installed", [False, True])
     def test_both_races_of_the_v1_runner(backend, simulated_gpu, monkeypatch, installed):
         if installed:
-            attention.install()
+            install()
         queue_uploads(simulated_gpu, monkeypatch)
         builder = make_builder(backend, monkeypatch)
         with torch.inference_mode():
@@ -178,20 +184,10 @@ if IS_027:  # later releases are not patched, which the tests above show
 
 
 @pytest.fixture
-def altered_vllm(tmp_path):
-    """Surveys a copy of vLLM's sources in which some text has been replaced."""
-    package = attention._package_folder()
-    for name in BACKEND, *RUNNERS:
-        if (package / name).exists():
-            (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copy(package / name, tmp_path / name)
-
-    def survey(name, replacements):
-        source = (tmp_path / name).read_text()
-        for old, new in replacements.items():
-            source = source.replace(old, new)
-        (tmp_path / name).write_text(source)
-        return attention._survey(tmp_path)
+def altered_vllm(monkeypatch):
+    def survey(module, replacements):
+        alter(module, replacements, monkeypatch.setattr)
+        return attention._survey()
 
     return survey
 
@@ -214,8 +210,8 @@ NO_GUARD = {"self._plan_copied.record()": "pass"}
 @pytest.mark.parametrize(
     ("name", "replacements", "cause"),
     [
-        (BACKEND, {"class FlashInferMetadataBuilder": "class B"}, "no FlashInferMetadataBuilder"),
-        (BACKEND, {"def _compute_flashinfer": "def _", **NO_GUARD}, "no _compute_flashinfer_kv"),
+        (BACKEND, {"class FlashInferMetadataBuilder": "class B"}, "Builder.* is missing"),
+        (BACKEND, {"def _compute_flashinfer": "def _", **NO_GUARD}, "kv_metadata is missing"),
         (BACKEND, {"paged_kv_indptr.np": "other", **NO_GUARD}, "does not fill paged_kv_indptr"),
         (BACKEND, {"torch.zeros(": "torch.empty("}, "does not make a buffer of zeros"),
         (
@@ -223,8 +219,8 @@ NO_GUARD = {"self._plan_copied.record()": "pass"}
             {"return self._workspace_buffer": "return _get_trtllm_workspace_buffer()"},
             "the buffer that XQA needs zeroed",
         ),
-        (RUNNERS[0], {"= dispatch_cg_and_sync_dp(": "= other("}, "does not call dispatch_cg"),
-        (RUNNERS[0], {"class ": "clas "}, "model_runner cannot be read"),
+        (RUNNER, {"= dispatch_cg_and_sync_dp(": "= other("}, "does not call dispatch_cg"),
+        (RUNNER, {"class ": "clas "}, "model_runner cannot be read"),
     ],
 )
 def test_a_vllm_of_another_shape_is_named(altered_vllm, name, replacements, cause):

@@ -1,5 +1,6 @@
 """Calls that the small model does not make, through SGLang's own code in its live schedulers."""
 
+import functools
 import time
 import traceback
 from types import SimpleNamespace
@@ -20,11 +21,13 @@ from sglang.srt.managers.scheduler_components.output_streamer import SchedulerOu
 from sglang.srt.runtime_context import get_parallel
 
 from fiar.attention.staging_buffers import this_thread
-from fiar.engines.sglang import staging
+from fiar.backends.base import Backend
+from fiar.engines.sglang import patches, staging
 from fiar.errors import PeerError
 from tests.sglang.engine import DRAFTER, TARGET, TIMEOUT_S
 
 EPS = 1e-5
+holding = []
 
 
 def run_in_schedulers(names):
@@ -33,7 +36,8 @@ def run_in_schedulers(names):
     def get_internal_state(original, scheduler, args, kwargs):
         def outcome(name):
             workspace = scheduler.fiar.workspace
-            workspace.calls.clear()
+            if workspace:
+                workspace.calls.clear()
             torch.manual_seed(dist.get_rank())
             try:
                 globals()[name](workspace)
@@ -52,6 +56,7 @@ def run_in_schedulers(names):
         original(*args, **kwargs)
 
     wrapt.wrap_function_wrapper(Scheduler, "__init__", init)
+    Backend.hold_failed_calls = lambda backend: holding.append(backend.name)
 
 
 def stall_rank_1():
@@ -158,6 +163,16 @@ def no_token_is_streamed_after_a_failed_call(workspace):
     with failing, pytest.raises(PeerError):
         SchedulerOutputStreamer.stream_output(streamer, [], False)
     streamer._stream_output_generation.assert_called_once()
+
+
+def failed_calls_are_held_on_the_gpu(workspace):
+    assert holding == ["host"]
+
+
+def no_all_reduce_is_patched(workspace):
+    for patch in patches.WHILE_SERVING:
+        function = wrapt.resolve_path(patch.function.module, patch.function.name)[2]
+        assert not isinstance(function, wrapt.FunctionWrapper | functools.partial), patch.function
 
 
 def each_fast_prefill_plan_stages_in_a_buffer_of_its_own(workspace):

@@ -16,6 +16,7 @@ PROBES = (
     "a_plain_sum_goes_to_fiar_on_its_own_group_alone",
     "sglang_makes_no_workspace_of_its_own",
     "no_token_is_streamed_after_a_failed_call",
+    "failed_calls_are_held_on_the_gpu",
     "each_fast_prefill_plan_stages_in_a_buffer_of_its_own",
     "the_guard_covers_the_decode_wrapper",
     "a_deferred_moe_is_finalized",
@@ -122,9 +123,18 @@ def test_it_gives_stocks_tokens(served, stock):
 
 
 @pytest.mark.release
-def test_where_fusion_is_forbidden_sglang_runs_as_it_does_alone(models, stock):
-    run = run_engine(*models, ON, enforce_disable_flashinfer_allreduce_fusion=True)
-    assert run.log.count("fiar: SGLang keeps its own all-reduce: --enforce-disable") == 1
+@pytest.mark.parametrize(
+    ("flag", "reason"),
+    [
+        ("enforce_disable_flashinfer_allreduce_fusion", "--enforce-disable"),
+        ("disable_custom_all_reduce", "its custom all-reduce and FlashInfer's are off"),
+    ],
+)
+def test_where_a_flag_rules_fiar_out_sglang_runs_as_it_does_alone(models, stock, flag, reason):
+    probe = "no_all_reduce_is_patched"
+    run = run_engine(*models, ON, probes=[probe], **{flag: True})
+    assert run.log.count(f"fiar: SGLang keeps its own all-reduce: {reason}") == 1
+    assert run.probes == [{probe: None}] * 2
     assert (run.stats["backend"], run.stats["calls"]) == (None, [])
     assert (run.tokens, run.logprobs) == (stock.tokens, stock.logprobs)
 

@@ -7,14 +7,15 @@ import pytest
 from fiar.engines.sglang import register
 from tests.sglang.engine import run_python
 
-# It is loaded as SGLang loads it, into a release of another number.
-UNKNOWN_RELEASE = """
-import sys, sglang
-sglang.__version__ = "1.1.0"
-from sglang.srt.plugins import load_plugins
-load_plugins()
-import wrapt.importer
-assert "sglang.srt.managers.scheduler" not in wrapt.importer._post_import_hooks
+# Another release, as the plugin reads it. SGLang itself is never imported.
+ANOTHER_RELEASE = """
+import importlib.metadata, sys, wrapt
+from fiar.engines.sglang import register
+from tests.vllm.altering import alter
+importlib.metadata.version = lambda name: "1.1.0"
+alter("sglang.srt.managers.scheduler", {sys.argv[1]: "def other"})
+register()
+print("sglang.srt.managers.scheduler" in wrapt.importer._post_import_hooks)
 """
 
 
@@ -33,9 +34,23 @@ def test_a_bad_setting_stops_the_server(monkeypatch, name):
         register()
 
 
-@pytest.mark.release
-def test_on_an_unknown_release_it_says_one_line_and_stands_aside():
-    run = run_python("-c", UNKNOWN_RELEASE, FIAR_SGLANG="1")
-    assert run.returncode == 0, run.stdout
-    [line] = (line for line in run.stdout.splitlines() if "fiar" in line)
-    assert "keeps its own all-reduce" in line and "SGLang 1.1.0" in line
+@pytest.mark.parametrize(
+    ("renamed", "line", "is_installed"),
+    [
+        ("def not_there", "the plugin fits SGLang 1.1.0, and has not been tested with it", True),
+        ("def get_internal_state", "It goes without statistics: ", True),
+        ("def run_batch", "keeps its own all-reduce: the plugin does not fit SGLang 1.1.0", False),
+    ],
+    ids=["fits", "an optional patch", "a required patch"],
+)
+def test_another_release_gets_the_patches_that_fit_and_one_line(renamed, line, is_installed):
+    said, installed = run_python(
+        "-c", ANOTHER_RELEASE, renamed, FIAR_SGLANG="1"
+    ).stdout.splitlines()
+    assert line in said
+    assert installed == str(is_installed)
+
+
+def test_the_installed_release_fits_whole_and_is_tested():
+    code = "from fiar.engines.fit import check_engines; print(check_engines()[-1])"
+    assert run_python("-c", code).stdout == "the plugin fits SGLang 1.0.1, and is tested with it\n"

@@ -52,6 +52,14 @@ def drafter_config(config):
     )
 
 
+def config_key(config):
+    if hasattr(config, "compute_hash"):
+        return config.compute_hash()
+    from vllm.config.utils import hash_factors
+
+    return hash_factors(config.compile_factors())
+
+
 def make_pass(config=None):
     from vllm.compilation.passes.fusion.allreduce_rms_fusion import AllReduceFusionPass
     from vllm.config import get_current_vllm_config

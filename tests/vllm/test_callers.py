@@ -336,7 +336,7 @@ def muse_sparks_decode(rank):
     ("env", "backend"),
     [
         extended({"FIAR_BACKEND": "host"}, "host"),
-        extended({"FIAR_MAX_WORKSPACE": "1KiB"}, "collective"),
+        extended({"FIAR_MAX_WORKSPACE": "1KiB"}, None),
         release({"FIAR_BACKEND": "trtllm"}, "trtllm"),
         release({"FIAR_BACKEND": "collective"}, "collective"),
     ],

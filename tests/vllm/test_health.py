@@ -225,3 +225,54 @@ def test_a_server_shows_a_slow_rank_in_its_metrics_and_stops_for_a_stalled_one(h
     # Each of 4 steps sums the embedding, the attention and the MLP.
     assert growth("calls_total", 'backend="host",engine="0",pattern="sum",stage="0"') == 4 * 3
     assert "vllm:num_requests_running" in pages[0]
+
+
+def holds_failed_calls(settings):
+    from fiar.backends.base import Backend
+
+    held = []
+    Backend.hold_failed_calls = lambda backend: held.append(backend.name)
+    return hosts.on_ranks(calls.make_config(**settings), lambda _: calls.stats() and held)[0]
+
+
+@pytest.mark.parametrize(
+    ("settings", "held"),
+    [
+        ({}, []),
+        ({"kv_transfer_config": {"kv_connector": "NixlConnector", "kv_role": "kv_both"}}, ["host"]),
+        calls.extended({"pipeline_parallel_size": 2, "layers": 2}, ["host"]),
+    ],
+    ids=["alone", "KV transfer", "pipeline"],
+)
+def test_a_failed_call_is_held_on_the_gpu_where_others_would_get_its_nan(host, settings, held):
+    assert host.run(holds_failed_calls, SMALL | settings, env=HOST) == held
+
+
+def shut_down_after_a_peers_failed_call(rank):
+    from fiar import PeerError
+    from fiar.engines.vllm import worker
+
+    live = worker.workspace()
+    live.allreduce.timeout_s = 0.2
+    if rank == 0:
+        with pytest.raises(PeerError):
+            calls.check_sum(2, 256)
+    calls.tp_group().barrier()
+    calls.eager_module().destroy_fi_ar_workspace()
+    return live.allreduce.closed, calls.eager_module()._fi_ar_workspace
+
+
+def test_a_failure_that_shows_at_shutdown_is_logged_and_the_shutdown_goes_on(host):
+    job = calls.run_on_ranks, SMALL, shut_down_after_a_peers_failed_call
+    assert host.run(*job, env=HOST) == [(True, None)] * 2
+    assert len(re.findall(NAMED, host.log)) == 2
+
+
+def open_workspace(rank):
+    calls.stats()
+
+
+@pytest.mark.since((0, 35))
+def test_under_the_rust_front_end_the_log_says_that_metrics_has_nothing_of_fiars(host):
+    host.run(calls.run_on_ranks, SMALL, open_workspace, env=HOST | {"VLLM_USE_RUST_FRONTEND": "1"})
+    assert host.log.count("fiar: vLLM's Rust front end serves /metrics") == 1

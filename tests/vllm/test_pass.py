@@ -160,18 +160,22 @@ def test_under_batch_invariance_the_pass_fuses_every_batch_or_none(host, setting
     assert host.run(bound_by_default, settings, env=ON | INVARIANT) == bound
 
 
-def config_key(config):
-    if hasattr(config, "compute_hash"):
-        return config.compute_hash()
-    from vllm.config.utils import hash_factors
+def bound_with_rows_of_a_speculator():
+    from vllm.v1.worker.gpu.spec_decode.speculator_config import SpeculatorConfig
 
-    return hash_factors(config.compile_factors())
+    SpeculatorConfig.max_num_target_forward_tokens = lambda _, tokens, seqs: tokens + 32 * seqs
+    return endpoints_and_bound({"hidden": 4096, "tp": 8, "drafter": 4096})
+
+
+@pytest.mark.since((0, 36))
+def test_the_bound_covers_rows_that_a_speculator_adds_to_the_largest_batch(host):
+    assert host.run(bound_with_rows_of_a_speculator, env=ON | INVARIANT) == ([2112], 2112)
 
 
 def keys(settings):
     """vLLM's key, and the part of it that is fiar's."""
     config = calls.make_config(**settings)
-    return config_key(config), dict(config.additional_config.get("fiar", {}))
+    return calls.config_key(config), dict(config.additional_config.get("fiar", {}))
 
 
 def test_every_input_of_the_bound_is_in_the_cache_key(host):
@@ -186,6 +190,7 @@ def test_every_input_of_the_bound_is_in_the_cache_key(host):
         "drafter_hidden": 7168,
         "drafter_method": "draft_model",
         "max_num_batched_tokens": 2048,
+        "has_microbatches": False,
     }
     others = [
         host.run(keys, base)[0],  # without the plugin
@@ -227,7 +232,7 @@ def users_settings():
     theirs = {"theirs": 1}
     config = calls.make_config(4096, 8, limit_mib=1, additional_config=theirs)
     config.compilation_config.compile_ranges_endpoints = [16, 500]
-    config._set_compile_ranges()
+    config.__post_init__()
     return (
         theirs,
         sorted(config.additional_config),

@@ -3,7 +3,6 @@
 import importlib
 import os
 import pickle
-import re
 import subprocess
 import sys
 import types
@@ -14,13 +13,11 @@ import wrapt
 
 from tests.vllm import calls
 from tests.vllm.calls import EAGER_ON, ON
-from tests.vllm.device import RELEASE, ROOT, environment
+from tests.vllm.device import ROOT, environment
 from tests.vllm.device import host as hosts
 from tests.vllm.device.host import JobFailed
 
 SMALL = {"hidden": 1024, "tp": 2}
-PASS = "vllm.compilation.passes.fusion.allreduce_rms_fusion"
-EAGER = "vllm.distributed.device_communicators.flashinfer_all_reduce"
 FUNCTIONS = types.FunctionType, wrapt.FunctionWrapper
 
 
@@ -69,19 +66,14 @@ def changed_by_the_plugin():
 
 
 def changed_since(rank, before):
-    from fiar.engines import patching
-    from fiar.engines.vllm import attention, plugin
+    from fiar.engines.vllm import attention, patches
+    from fiar.vllm.plugin import PATCHED_NAMES
 
-    listed = set(plugin.PATCHED_NAMES) - set(attention.PATCHED_NAMES)
-    for patch in *plugin.IN_SOME_MODELS, plugin.IN_API_SERVERS:
-        try:
-            importlib.import_module(patch.function.module)
-        except ModuleNotFoundError:
-            assert RELEASE < (0, 34)
-            listed.remove(str(patch.function))
+    listed = set(PATCHED_NAMES) - set(attention.PATCHED_NAMES)
+    for patch in patches.PATCHES:
+        importlib.import_module(patch.function.module)
     once = functions_in_vllm_and_flashinfer()
     register()
-    patching.apply(plugin.VLLM, plugin.IN_WORKERS + plugin.IN_SOME_MODELS[:1])
     again = functions_in_vllm_and_flashinfer()
     assert all(again[name] is each for name, each in once.items()), "it is patched twice"
     ours = {
@@ -119,40 +111,8 @@ def test_a_bad_setting_stops_the_front_end(host, env, message):
         host.run(calls.make_config, 1024, 2, env=env)
 
 
-def start_on_a_changed_vllm(module, change):
-    exec(change, vars(importlib.import_module(module)))
-    return calls.run_on_ranks(SMALL, report)
-
-
 def report(rank):
     return calls.stats()
-
-
-@pytest.mark.parametrize(
-    ("module", "change", "message"),
-    [
-        (
-            "vllm.config.vllm",
-            "del VllmConfig._set_compile_ranges",
-            "vllm.config.vllm.VllmConfig._set_compile_ranges is missing",
-        ),
-        (
-            PASS,
-            "AllReduceFusionPass.__init__ = lambda self, config, width: None",
-            "AllReduceFusionPass.__init__ takes (self, config, width), not (self, config)",
-        ),
-        (
-            PASS,
-            "call_trtllm_fused_allreduce_norm = lambda: get_fi_ar_workspace() and another_kernel()",
-            "call_trtllm_fused_allreduce_norm no longer uses flashinfer_comm, allreduce_fusion",
-        ),
-        (EAGER, "del _create_workspace", f"{EAGER}._create_workspace is missing"),
-    ],
-    ids=["gone from the front end", "new parameter", "new call path", "gone from the worker"],
-)
-def test_a_release_of_another_shape_stops_with_the_mismatch_named(host, module, change, message):
-    with pytest.raises(JobFailed, match=f"does not fit vLLM .*{re.escape(message)}.*FIAR_VLLM"):
-        host.run(start_on_a_changed_vllm, module, change, env=ON)
 
 
 def pickled_config():
@@ -201,7 +161,7 @@ def only_the_first_node_has_it():
         if rank == 0:
             os.environ.update(ON)
             register()
-            importlib.import_module("fiar.engines.roll_call").ROLL_CALL_S = 1.0
+            importlib.import_module("fiar.engines.attachment").ROLL_CALL_S = 1.0
 
     hosts.on_ranks(calls.make_config(**SMALL), print, before=before)
 

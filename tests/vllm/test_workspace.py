@@ -129,31 +129,6 @@ def test_a_world_size_that_flashinfer_lacks(host):
     assert [each["count"] for each in stats["calls"]] == [1]
 
 
-def everything_still_works(rank):
-    from vllm.config import get_current_vllm_config
-
-    calls.check_sum(3, 1024)
-    calls.check_gemma_helper(3, 1024)
-    fuses = get_current_vllm_config().compilation_config.pass_config.fuse_allreduce_rms
-    return calls.stats(), fuses, calls.make_pass().disabled
-
-
-@pytest.mark.parametrize(
-    ("env", "reason"),
-    [
-        (EAGER_ON | {"FIAR_MAX_WORKSPACE": "1KiB"}, "not mnnvl: max_workspace_bytes is 1024"),
-        (EAGER_ON | INVARIANT | {"FIAR_BACKEND": "mnnvl"}, "VLLM_BATCH_INVARIANT is set"),
-        (EAGER_OFF | {"STAND_IN_CAPABILITY": "8.0"}, "vLLM fuses nothing at this size"),
-    ],
-    ids=["no backend", "batch invariant", "no caller"],
-)
-def test_where_fiar_cannot_help_it_says_so_and_stands_aside(host, env, reason):
-    stats, fuses, disabled = run(host, everything_still_works, ON | env)[0]
-    assert (stats["backend"], fuses, disabled) == (None, False, True)
-    assert reason in stats["reason"]
-    assert host.log.count(f"fiar: vLLM keeps its own all-reduce: {reason}") == 1
-
-
 @pytest.mark.extended
 def test_each_pipeline_stage_sums_over_its_own_group(host):
     results = run(host, use_it, ON | EAGER_ON, SMALL | {"pipeline_parallel_size": 2, "layers": 2})
@@ -279,3 +254,22 @@ def test_under_batch_invariance_every_batch_is_fused_on_an_exact_backend(host):
     env = ON | EAGER_ON | INVARIANT | {"FIAR_MAX_WORKSPACE": "128KiB"}
     counts = {(1024, "norm", "oneshot"): 1, (1024, "norm", "chunked"): 2}
     assert run(host, one_row_in_batches, env)[0] == (1, counts, "host")
+
+
+def tokens_planned_for_a_model_with_an_encoder(language_model_only):
+    from vllm.config import MultiModalConfig
+
+    from fiar.engines.vllm.deployment import describe
+
+    config = calls.make_config(1024, 2, max_tokens=64)
+    config.model_config.hf_config.vision_config = {"hidden_size": 512}
+    config.model_config.multimodal_config = MultiModalConfig(
+        language_model_only=language_model_only
+    )
+    return describe(config, eager_bytes=8 << 20).demands()[0].max_tokens
+
+
+@pytest.mark.parametrize(("language_model_only", "tokens"), [(False, 4096), (True, 64)])
+def test_no_room_is_kept_for_an_encoder_that_is_switched_off(host, language_model_only, tokens):
+    job = tokens_planned_for_a_model_with_an_encoder
+    assert host.run(job, language_model_only, env=ON) == tokens

@@ -4,74 +4,67 @@ import copy
 import logging
 from typing import Any
 
-from sglang.srt.runtime_context import get_parallel
+from sglang.srt.runtime_context import get_exec, get_parallel
 from sglang.srt.utils import is_flashinfer_available
 
-from fiar.engines import status
+from fiar.deployment.vllm.backend_choice import why_no_peer_stores
+from fiar.engines.attachment import DEFAULT_TIMEOUT_S, Attachment
 from fiar.engines.opening import open_allreduce
-from fiar.engines.patching import apply
-from fiar.engines.roll_call import call_roll, require_same_settings
 from fiar.engines.settings import given_variables, read_settings
-from fiar.engines.sglang import callers, staging
+from fiar.engines.sglang import callers, staging, steps  # noqa: F401 - it may not import
 from fiar.engines.sglang.deployment import describe, read_options
-from fiar.engines.sglang.patches import IN_SCHEDULERS
-from fiar.engines.sglang.release import SGLANG, logger
-from fiar.engines.workspace import WorkspaceProxy
-from fiar.errors import SetupError
-
-DEFAULT_TIMEOUT_S = 1800  # a rank can spend many minutes compiling
+from fiar.engines.sglang.patches import ENGINE, WHILE_SERVING
 
 
-class Attachment:
+class SglangAttachment(Attachment):
+    """SGLang's all-reduce is patched only once there is a workspace."""
+
     def __init__(self, scheduler: Any) -> None:
-        self.group = get_parallel().tp_group
-        self.workspace: WorkspaceProxy | None = None
-        self.idle_reason = self._attach(scheduler)
-        callers.serve(self.group, self.workspace)
-        if self.idle_reason:
-            self._log(logging.WARNING, f"SGLang keeps its own all-reduce: {self.idle_reason}")
-
-    def stats(self) -> dict[str, Any]:
-        rank = self.group.rank
-        if self.workspace is None:
-            return {"rank": rank, "backend": None, "reason": self.idle_reason, "calls": []}
-        return {"rank": rank, **status.stats(self.workspace, self.deployment)}
-
-    def _attach(self, scheduler: Any) -> str | None:
-        """Why there is no workspace, if so."""
-        try:
-            apply(SGLANG, IN_SCHEDULERS)
-        except SetupError as mismatch:
-            return str(mismatch)
+        super().__init__(ENGINE, get_parallel().tp_group)
+        self._settings = read_settings(given_variables())
         if is_flashinfer_available():
-            self._log(logging.INFO, f"attention: staging: {staging.guard()}")
-        group, options, settings = self.group, read_options(), read_settings(given_variables())
-        if group.world_size > 1:
-            require_same_settings(call_roll(SGLANG, group.cpu_group), settings, {})
-        if reason := options.idle_reason(settings.backend):
-            return reason
-        self.deployment = describe(scheduler)
-        stock = copy.copy(group)
+            self.log(logging.INFO, f"attention: staging: {staging.guard()}")
+        if reason := self._plan(scheduler):
+            self.stand_aside(reason)
+        else:
+            self._open()
+
+    def _plan(self, scheduler: Any) -> str | None:
+        """Why there is nothing to plan, if so."""
+        if self.group.world_size > 1:
+            self.call_roll()
+            self.require_same(self._settings, {})
+        try:
+            self._options = read_options()
+            if reason := self._options.idle_reason(self._settings.backend):
+                return reason
+            self.deployment = describe(scheduler)
+            custom = get_exec().comm.disable_custom_all_reduce, self.group.ca_comm
+        except (AttributeError, KeyError) as error:  # a setting has moved
+            return str(ENGINE.mismatch(repr(error)))
+        return why_no_peer_stores(
+            self._settings.backend,
+            custom_all_reduce_is_off=self.custom_all_reduce_is_off(*custom),
+            stock_uses_flashinfer=self._options.fusion_backend is not None,
+        )
+
+    def _open(self) -> None:
+        group, stock = self.group, copy.copy(self.group)
         stock._fi_workspace_hint = None  # which leads back to fiar
+        on_gpus = group.device.type == "cuda"
         allreduce = open_allreduce(
             group.cpu_group,
             group.device,
             self.deployment,
-            settings,
-            backend=options.wanted_backend(settings.backend, on_gpus=group.device.type == "cuda"),
+            self._settings,
+            backend=self._options.wanted_backend(self._settings.backend, on_gpus=on_gpus),
             fallback=stock.all_reduce,
             timeout_s=get_parallel().dist_timeout or DEFAULT_TIMEOUT_S,
         )
-        passed_over = status.passed_over(allreduce)
-        if allreduce.backend == "collective":
-            allreduce.close()
-            return passed_over or "the plain collective was found fastest"
-        self.workspace = WorkspaceProxy(allreduce, None)
-        if passed_over:
-            self._log(logging.WARNING, f"using {allreduce.backend}; {passed_over}")
-        self._log(logging.INFO, status.start_up_line(allreduce, self.deployment, "SGLang"))
-        return None
-
-    def _log(self, level: int, text: str) -> None:
-        if self.group.rank_in_group == 0:
-            logger.log(level, "fiar: %s", text)
+        self.serve(allreduce, None, is_named=False)
+        if self.workspace is None:
+            return
+        # Later stages, decode servers and the cache's tiers take results straight off the GPU.
+        self.workspace.supervisor.hold_failed_calls()
+        callers.serve(group, self.workspace)
+        ENGINE.install(WHILE_SERVING)

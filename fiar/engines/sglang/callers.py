@@ -16,27 +16,26 @@ from fiar.deployment.sglang.demands import FUSED_TOKENS
 from fiar.engines.workspace import WorkspaceProxy
 from fiar.epilogues.moe_finalize import MoEFinalize
 
-# SGLang has one tensor-parallel group in a process. With no workspace, every call is SGLang's.
+# SGLang has one tensor-parallel group in a process.
 _group: Any = None
 _workspace: Any = None
 
 
-def serve(group: Any, live: WorkspaceProxy | None) -> None:
+def serve(group: Any, live: WorkspaceProxy) -> None:
     global _group, _workspace
     _group, _workspace = group, live
 
 
-def workspace() -> WorkspaceProxy | None:
+def workspace() -> WorkspaceProxy:
     return _workspace
 
 
 def pre_initialize_workspaces(original: Any, *args: Any, **kwargs: Any) -> None:
-    if _workspace is None:
-        original(*args, **kwargs)
+    """fiar's takes their place."""
 
 
 def fusion_applies(original: Any, batch_size: int) -> bool:
-    if _workspace is None or uses_cutedsl_ar_fusion():
+    if uses_cutedsl_ar_fusion():
         return original(batch_size)
     return batch_size > 0 and batch_size <= FUSED_TOKENS
 
@@ -53,8 +52,6 @@ def residual_rmsnorm(
 ) -> tuple[Tensor, Tensor] | tuple[None, None]:
     """After (None, None), SGLang runs its own all-reduce and norm."""
     operands = input_tensor, residual, weight, eps
-    if _workspace is None:
-        return original(*operands, use_attn_tp_group=use_attn_tp_group, **hints)
     # A drafter may run on a narrower group.
     group = resolve_fusion_group(use_attn_tp_group=use_attn_tp_group)[2]
     if group is not _group or residual.dtype != input_tensor.dtype:
@@ -65,8 +62,6 @@ def residual_rmsnorm(
 
 
 def can_use_all_reduce(original: Any, input_: Tensor, **caller: Any) -> bool:
-    if _workspace is None:
-        return original(input_, **caller)
     if caller["expected_group_key"][1] is not _group.cpu_group:
         return False
     if is_compiling():
@@ -75,12 +70,10 @@ def can_use_all_reduce(original: Any, input_: Tensor, **caller: Any) -> bool:
 
 
 def all_reduce(original: Any, input_: Tensor, **caller: Any) -> Tensor:
-    return original(input_, **caller) if _workspace is None else _workspace.all_reduce(input_)
+    return _workspace.all_reduce(input_)
 
 
 def make_moe_fusion(original: Any, **sizes: Any) -> Any:
-    if _workspace is None:
-        return original(**sizes)
     return MoeFusion(sizes["max_m"], sizes["hidden_size"], sizes["rms_epsilon"])
 
 

@@ -15,20 +15,15 @@ METRICS_PERIOD_S = 1.0
 
 
 def run_event_loop(original: Any, scheduler: Any) -> None:
-    if (live := callers.workspace()) is None:
-        original()
-        return
-    allreduce, parallel = live.allreduce, get_parallel()
+    live = callers.workspace()
+    allreduce = live.allreduce
     allreduce.timeout_s = serving_timeout_s(allreduce.timeout_s, get_device().watchdog_timeout)
-    if parallel.pp_size > 1:
-        live.supervisor.grace_s = 0  # later stages go on with this one's results
     original()
     live.destroy()  # after an error the GPU may never answer, and the process ends anyway
 
 
 def guard_step(original: Any, scheduler: Any, *args: Any, **kwargs: Any) -> Any:
-    if (live := callers.workspace()) is None:
-        return original(*args, **kwargs)
+    live = callers.workspace()
     try:
         return live.supervisor.guard(original, *args, **kwargs)
     finally:
@@ -37,8 +32,7 @@ def guard_step(original: Any, scheduler: Any, *args: Any, **kwargs: Any) -> Any:
 
 def stream_output(original: Any, streamer: Any, *args: Any, **kwargs: Any) -> None:
     """The tokens are on the host by now, so the calls that made them have ended."""
-    if live := callers.workspace():
-        live.supervisor.guard(lambda: None)
+    callers.workspace().supervisor.guard(lambda: None)
     original(*args, **kwargs)
 
 

@@ -6,15 +6,14 @@ in every process before a GPU is chosen, and importing FlashInfer initialises CU
 
 import ast
 import functools
-import importlib.util
 from collections.abc import Callable
-from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 import wrapt
 
 from fiar.attention.wrappers import WRAPPER_NAMES
+from fiar.engines.source import definition, find
 from fiar.errors import SetupError
 
 _BACKEND = "vllm.v1.attention.backends.flashinfer"
@@ -36,35 +35,39 @@ _RUNNERS = {
 PATCHED_NAMES = (f"{_BACKEND}.{_BUILDER}.{_FILL_INPUTS}", *WRAPPER_NAMES)
 
 
-def install() -> dict[str, str]:
-    """For "staging", "workspaces" and "padding", says whether fiar applied the fix or vLLM has it.
-
-    Raises SetupError, with nothing patched, if vLLM's code is not of a shape that fiar knows.
-    """
-    return dict(_install_once())
+# For "staging", "workspaces" and "padding": whether fiar applied the fix, or vLLM has it.
+installed: dict[str, str] = {}
 
 
-@functools.cache
-def _install_once() -> dict[str, str]:
-    report = _survey(_package_folder())
-    if report["staging"].startswith("fiar"):
-        wrapt.register_post_import_hook(_guard_wrappers, "flashinfer")
-        wrapt.register_post_import_hook(_patch_builder, _BACKEND)
-    return report
+class Fixes:
+    def problems(self) -> list[str]:
+        try:
+            self._report = _survey()
+        except SetupError as error:
+            return [str(error)]
+        return []
+
+    def load(self, package: str) -> Callable[[], None]:
+        return self.install
+
+    def install(self) -> None:
+        """After `problems` has found none."""
+        installed.update(self._report)
+        if installed["staging"].startswith("fiar"):
+            wrapt.register_post_import_hook(_guard_wrappers, "flashinfer")
+            wrapt.register_post_import_hook(_patch_builder, _BACKEND)
 
 
-def _survey(package: Path) -> dict[str, str]:
-    backend = _parse(package, _BACKEND)
-    builder = _definition(backend, _BACKEND, _BUILDER)
-    _require_separate_workspaces(backend, builder)
-    _require_padding_first(package)
-    if _waits_for_its_plans(builder):
+def _survey() -> dict[str, str]:
+    _require_separate_workspaces()
+    _require_padding_first()
+    if _waits_for_its_plans():
         staging = "vLLM has it (an event between plans)"
     else:
-        fill_inputs = _definition(builder, f"{_BACKEND}.{_BUILDER}", _FILL_INPUTS)
+        fill_inputs = ast.unparse(definition(_BACKEND, f"{_BUILDER}.{_FILL_INPUTS}"))
         for name in _INPUT_BUFFERS:
-            if f"self.{name}.np" not in ast.unparse(fill_inputs):
-                raise _mismatch(f"{_BACKEND}.{_BUILDER}.{_FILL_INPUTS} does not fill {name}")
+            if f"self.{name}.np" not in fill_inputs:
+                raise SetupError(f"{_BACKEND}.{_BUILDER}.{_FILL_INPUTS} does not fill {name}")
         staging = "fiar applied it (buffers recycled by events, new pinned inputs for each plan)"
     return {
         "staging": staging,
@@ -73,36 +76,35 @@ def _survey(package: Path) -> dict[str, str]:
     }
 
 
-def _waits_for_its_plans(builder: ast.AST) -> bool:
+def _waits_for_its_plans() -> bool:
     events = [
         ast.unparse(node.targets[0])
-        for node in ast.walk(builder)
+        for node in ast.walk(definition(_BACKEND, _BUILDER))
         if isinstance(node, ast.Assign) and "Event" in _calls(node.value)
     ]
-    build = ast.unparse(_definition(builder, f"{_BACKEND}.{_BUILDER}", "build"))
+    build = ast.unparse(definition(_BACKEND, f"{_BUILDER}.build"))
     return any(f"{event}.synchronize(" in build and f"{event}.record(" in build for event in events)
 
 
-def _require_separate_workspaces(backend: ast.AST, builder: ast.AST) -> None:
-    if "zeros" not in _calls(_definition(backend, _BACKEND, _ZEROED_WORKSPACE)):
-        raise _mismatch(f"{_BACKEND}.{_ZEROED_WORKSPACE} does not make a buffer of zeros")
-    scratch = _definition(builder, f"{_BACKEND}.{_BUILDER}", "_get_workspace_buffer")
+def _require_separate_workspaces() -> None:
+    if "zeros" not in _calls(definition(_BACKEND, _ZEROED_WORKSPACE)):
+        raise SetupError(f"{_BACKEND}.{_ZEROED_WORKSPACE} does not make a buffer of zeros")
+    scratch = definition(_BACKEND, f"{_BUILDER}._get_workspace_buffer")
     if "trtllm_workspace_buffer" in ast.unparse(scratch):
-        raise _mismatch(
+        raise SetupError(
             f"{_BACKEND}.{_BUILDER} gives its wrappers the buffer that XQA needs zeroed"
         )
 
 
-def _require_padding_first(package: Path) -> None:
-    present = [module for module in _RUNNERS if _source_path(package, module).is_file()]
+def _require_padding_first() -> None:
+    present = [module for module in _RUNNERS if find(module)]
     if not present:
-        raise _mismatch(f"it has neither {' nor '.join(_RUNNERS)}")
+        raise SetupError(f"there is neither {' nor '.join(_RUNNERS)}")
     for module in present:
-        runner = _definition(_parse(package, module), module, "GPUModelRunner")
-        lines = _calls(_definition(runner, f"{module}.GPUModelRunner", "execute_model"))
+        lines = _calls(definition(module, "GPUModelRunner.execute_model"))
         pad, build = _RUNNERS[module]
         if pad not in lines or build not in lines or lines[build] < lines[pad]:
-            raise _mismatch(f"execute_model in {module} does not call {pad} before {build}")
+            raise SetupError(f"execute_model in {module} does not call {pad} before {build}")
 
 
 def _guard_wrappers(flashinfer: ModuleType) -> None:
@@ -143,31 +145,6 @@ def _with_new_pinned_inputs(fill_inputs: Callable[..., Any]) -> Callable[..., An
     return fill_new_inputs
 
 
-def _package_folder() -> Path:
-    spec = importlib.util.find_spec("vllm")
-    if spec is None or spec.origin is None:
-        raise SetupError("vLLM is not installed")
-    return Path(spec.origin).parent
-
-
-def _source_path(package: Path, module: str) -> Path:
-    return package.joinpath(*module.split(".")[1:]).with_suffix(".py")
-
-
-def _parse(package: Path, module: str) -> ast.AST:
-    try:
-        return ast.parse(_source_path(package, module).read_bytes())
-    except (OSError, SyntaxError) as error:
-        raise _mismatch(f"the source of {module} cannot be read ({error})") from error
-
-
-def _definition(scope: ast.AST, scope_name: str, name: str) -> ast.AST:
-    for node in ast.iter_child_nodes(scope):
-        if isinstance(node, ast.ClassDef | ast.FunctionDef) and node.name == name:
-            return node
-    raise _mismatch(f"{scope_name} has no {name}")
-
-
 def _calls(scope: ast.AST) -> dict[str, int]:
     """The first line on which each function or method is called."""
     lines: dict[str, int] = {}
@@ -176,7 +153,3 @@ def _calls(scope: ast.AST) -> dict[str, int]:
             name = getattr(node.func, "attr", None) or getattr(node.func, "id", "")
             lines[name] = min(node.lineno, lines.get(name, node.lineno))
     return lines
-
-
-def _mismatch(cause: str) -> SetupError:
-    return SetupError(f"fiar's attention fixes do not fit this vLLM: {cause}")

@@ -1,5 +1,5 @@
 """Which calls come to fiar from outside the compiler: unfused all-reduces, and the fused ones that
-some models write by hand."""
+some models write by hand. With no workspace, each hook calls what it wraps."""
 
 from typing import Any
 
@@ -10,11 +10,16 @@ from fiar.engines.vllm import worker
 from fiar.engines.workspace import WorkspaceProxy
 
 
+def create_workspace(original: Any, *args: Any, **kwargs: Any) -> Any:
+    """The plan has the sizes, so those of the caller are not needed."""
+    return worker.workspace() or original(*args, **kwargs)
+
+
 def should_use_fi_ar(original: Any, eager: Any, input_tensor: torch.Tensor) -> bool:
     """Judges each input by its own size, and by the live workspace."""
     x, live = input_tensor, None if eager.disabled else worker.workspace()
     if live is None:
-        return False
+        return original(x)
     is_too_large = x.nbytes > eager.max_workspace_size
     if is_too_large or not (live.takes(x, "sum") or worker.attachment().takes_every_sum(x)):
         reason = "past vLLM's limit for an unfused sum" if is_too_large else "no kernel takes it"
@@ -28,8 +33,7 @@ def should_use_fi_ar(original: Any, eager: Any, input_tensor: torch.Tensor) -> b
 def all_reduce(original: Any, eager: Any, input_tensor: torch.Tensor) -> torch.Tensor:
     """vLLM's takes only two dimensions, and its Transformers backend has three."""
     live = worker.workspace()
-    assert live is not None, "should_use_fi_ar said yes"
-    return live.all_reduce(input_tensor)
+    return original(input_tensor) if live is None else live.all_reduce(input_tensor)
 
 
 def can_use_flashinfer(
@@ -37,9 +41,9 @@ def can_use_flashinfer(
 ) -> tuple[bool, int]:
     """Whether to fuse, and the most tokens that would be fused at this width."""
     x, live = hidden_states, worker.workspace()
-    if live is None or tp_size != live.world_size or x.ndim != 2 or x.itemsize != 2:
-        return False, 0
-    if not live.takes(x):
+    if live is None:
+        return original(x, tp_size)
+    if tp_size != live.world_size or x.ndim != 2 or x.itemsize != 2 or not live.takes(x):
         return False, 0
     bound = worker.attachment().deployment.hand_written_token_bound(x.shape[1])
     return (True, bound) if len(x) <= bound else (False, 0)
@@ -48,5 +52,7 @@ def can_use_flashinfer(
 def get_quant_workspace(
     original: Any, hidden_states: torch.Tensor, tp_size: int
 ) -> WorkspaceProxy | None:
+    if (live := worker.workspace()) is None:
+        return original(hidden_states, tp_size)
     fuses, _ = can_use_flashinfer(original, hidden_states, tp_size)
-    return worker.workspace() if fuses else None
+    return live if fuses else None

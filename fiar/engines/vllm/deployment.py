@@ -28,19 +28,23 @@ def describe(
     target = getattr(speculation, "target_model_config", None) or config.model_config
     parallel = getattr(speculation, "target_parallel_config", None) or config.parallel_config
     tp, compilation = parallel.tensor_parallel_size, config.compilation_config
+    has_given_limit = compilation.pass_config.fi_allreduce_fusion_max_size_mb is not None
     return Deployment(
         tp=tp,
         dtype=dtype_name(target.dtype),
-        target=_widths(target),
+        target=_widths(target, target),
         limits=SizeLimits(_fusion_bytes(compilation, tp), helper_bytes, eager_bytes),
         max_num_seqs=scheduler.max_num_seqs,
-        max_num_batched_tokens=scheduler.max_num_batched_tokens,
-        drafter=_drafter_widths(speculation),
+        # Some speculators add rows of their own to the largest batch, and so to the last range.
+        max_num_batched_tokens=max(
+            scheduler.max_num_batched_tokens, *compilation.compile_ranges_endpoints
+        ),
+        drafter=_drafter_widths(speculation, target),
         method=speculation and speculation.method,
         num_speculative_tokens=(speculation and speculation.num_speculative_tokens) or 0,
         # No batch is padded past max_num_batched_tokens, so graphs do not change the allocation.
         graphs=GraphSettings(cudagraph_mode="NONE"),
-        widens_fusion=compilation.pass_config.fi_allreduce_fusion_max_size_mb is None,
+        widens_fusion=not (has_given_limit or parallel.use_ubatching),
         batch_invariant=bool(envs.VLLM_BATCH_INVARIANT),
     )
 
@@ -54,20 +58,22 @@ def _fusion_bytes(compilation: Any, tp: int) -> int | None:
     return None
 
 
-def _drafter_widths(speculation: Any) -> ModelWidths | None:
+def _drafter_widths(speculation: Any, target: Any) -> ModelWidths | None:
     if speculation is None or speculation.method in METHODS_WITHOUT_ALL_REDUCE:
         return None
     # Even at a draft TP of 1: most drafters build their layers on the target's group regardless.
     model = speculation.draft_model_config
-    return None if model is None else _widths(model)
+    return None if model is None else _widths(model, target)
 
 
-def _widths(model: Any) -> ModelWidths:
+def _widths(model: Any, target: Any) -> ModelWidths:
     hidden = model.get_hidden_size()
     try:
         widths = read_widths(model.hf_config.to_dict())
     except UsageError:  # vLLM knows more names for the width
         widths = ModelWidths(hidden)
+    if getattr(target.multimodal_config, "language_model_only", False):
+        widths = replace(widths, has_encoder=False)
     if not (hidden or widths.hidden):
         raise UsageError(
             f"fiar cannot plan for {model.model}: its config gives no width",

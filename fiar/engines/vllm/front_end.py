@@ -6,12 +6,11 @@ one overrides --disable-log-stats, with fiar switched off too.
 
 import asyncio
 import functools
-import logging
 from typing import Any
 
 from vllm import envs
 
-logger = logging.getLogger("vllm.fiar")
+from fiar.engines.vllm.patches import ENGINE
 
 
 async def log_stats(original: Any, llm: Any) -> None:
@@ -35,7 +34,7 @@ async def _refresh(client: Any, engine: bytes) -> None:
 
 @functools.lru_cache(1)
 def _warn_once(error: str) -> None:
-    logger.warning("fiar: the workers did not tell their health: %s", error)
+    ENGINE.logger.warning("fiar: the workers did not tell their health: %s", error)
 
 
 @functools.cache

@@ -8,11 +8,19 @@ from typing import Any
 import torch
 from torch import fx
 
+from fiar.engines.vllm import worker
+
 _RESHAPES = (torch.ops.aten.reshape.default, torch.ops.aten.view.default)
 
 
 def clear_reshapes(original: Any, canonicalisation: Any, graph: fx.Graph) -> None:
     """Before vLLM joins each residual add with its norm. The graph has no mutations yet."""
+    if worker.workspace() and not worker.attachment().config.parallel_config.use_ubatching:
+        _move_reshapes(graph)
+    original(graph)
+
+
+def _move_reshapes(graph: fx.Graph) -> None:
     all_reduce = torch.ops.vllm.all_reduce.default
     for node in list(graph.nodes):
         if _keeps_rows(node) and _source(node).target == all_reduce:
@@ -23,7 +31,6 @@ def clear_reshapes(original: Any, canonicalisation: Any, graph: fx.Graph) -> Non
             summed = any(each.target == all_reduce for each in added.all_input_nodes)
             if added.target == torch.ops.aten.add.Tensor and summed:
                 _swap_with_source(graph, node)
-    original(graph)
 
 
 def _source(node: fx.Node) -> fx.Node:

@@ -6,6 +6,7 @@ from typing import Any
 
 import wrapt
 from vllm import envs
+from vllm.distributed import get_tp_group
 from vllm.v1.outputs import AsyncModelRunnerOutput
 
 from fiar.engines.supervisor import Supervisor, serving_timeout_s
@@ -13,6 +14,16 @@ from fiar.engines.vllm import worker
 
 # What executors call on a worker in order to serve. Warming up goes around them.
 _STEPS = "execute_model", "sample_tokens", "execute_dummy_batch", "execute_model_ray"
+
+
+def init_device(original: Any, wrapper: Any) -> None:
+    """Allocates after vLLM's first memory reading, so that it counts against the KV cache, and
+    before any graph capture, compiler, or memory pool that sleep would empty."""
+    original()
+    if not worker.has_model_on(group := get_tp_group()):  # the caller made the groups beforehand
+        worker.attach(group, wrapper.vllm_config)
+    if worker.workspace() is not None:
+        guard_steps(wrapper, wrapper.vllm_config.parallel_config.distributed_executor_backend)
 
 
 def guard_steps(wrapper: Any, executor: object) -> None:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fiar import quant
 from fiar.backends.collective import Fallback
-from fiar.engines.engine import UnfusedKernels
+from fiar.engines.workspace import UnfusedKernels
 from fiar.epilogues.scaling import FP8_MAX
 
 QUANTISERS = ("fp8", "fp8-token", "fp8-group", "mxfp8", "nvfp4")  # those of `quantise`

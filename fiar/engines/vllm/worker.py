@@ -6,69 +6,75 @@ from typing import Any
 
 import torch
 from vllm import envs
-from vllm.config import PassConfig
+from vllm.config import PassConfig, get_current_vllm_config
 from vllm.distributed import get_pp_group
 
 from fiar.capacity.units import MIB
-from fiar.deployment.vllm.backend_choice import choose_backend
+from fiar.deployment.vllm.backend_choice import choose_backend, why_no_peer_stores
 from fiar.engines import status
+from fiar.engines.attachment import DEFAULT_TIMEOUT_S, Attachment
 from fiar.engines.opening import open_allreduce
-from fiar.engines.roll_call import call_roll, require_same_settings
-from fiar.engines.settings import PluginSettings, given_variables, read_settings
+from fiar.engines.settings import given_variables, read_settings
+from fiar.engines.vllm import attention
 from fiar.engines.vllm.deployment import describe
-from fiar.engines.vllm.release import VLLM
-from fiar.engines.vllm.stamp import get_stamp
+from fiar.engines.vllm.patches import EAGER_MODULE, ENGINE
+from fiar.engines.vllm.stamp import get_stamp, remove_stamp
 from fiar.engines.vllm.unfused import QUANTISERS, own_all_reduce, own_kernels
 from fiar.engines.workspace import WorkspaceProxy
 
-EAGER_MODULE = "vllm.distributed.device_communicators.flashinfer_all_reduce"
-# vLLM's own default for its control groups. A rank can spend many minutes compiling.
-DEFAULT_TIMEOUT_S = 1800
+_NO_METRICS = (
+    "vLLM's Rust front end serves /metrics, and takes none from plugins. For fiar's, set "
+    "VLLM_USE_RUST_FRONTEND=0, or read the same totals with the collective_rpc fiar_health"
+)
 
-logger = logging.getLogger("vllm.fiar")  # under vLLM's, for its handlers and level
 
-
-class Attachment:
-    """The plugin's hold on one tensor-parallel group."""
-
+class VllmAttachment(Attachment):
     def __init__(self, config: Any, group: Any) -> None:
-        self.config, self.group = config, group
-        self.idle_reason: str | None = None  # why vLLM keeps its own all-reduce
-        self._workspace: WorkspaceProxy | None = None
+        super().__init__(ENGINE, group)
+        self.config = config
+        self._eager = getattr(group.device_communicator, "fi_ar_comm", None)
+        self._stock_eager = dict(vars(self._eager)) if self._eager else {}
         if reason := self._plan():
-            self._stand_aside(reason)
+            self.stand_aside(reason)
 
-    def workspace(self) -> WorkspaceProxy | None:
-        """All ranks make the first call together, whoever the caller is."""
-        if self.idle_reason is None and (self._workspace is None or self._workspace.is_closed):
-            self._open()
-        return self._workspace
+    def stand_aside(self, reason: str) -> None:
+        """Nothing has been compiled yet, and every hook now calls what it wraps."""
+        super().stand_aside(reason)
+        remove_stamp(self.config)
+        if self._eager:
+            self._eager.__dict__ = self._stock_eager
 
     def takes_every_sum(self, x: torch.Tensor) -> bool:
         """Muse Spark's specialised decode does not start if its all-reduce is declined."""
-        return self._is_specialised and x.ndim == 2 and x.dtype == torch.bfloat16 and x.numel() > 0
+        is_specialised = (
+            self.config.additional_config.get("decode_backend") == "latency_specialized"
+        )
+        return is_specialised and x.ndim == 2 and x.dtype == torch.bfloat16 and x.numel() > 0
 
     def _plan(self) -> str | None:
         """Why there is nothing to plan, if so."""
-        config, group = self.config, self.group
+        config, group, eager = self.config, self.group, self._eager
         if group.world_size == 1:
             return "the tensor-parallel size is 1"
+        self.call_roll()
         if config.model_config is None:
             return "the config has no model"
         communicator = group.device_communicator
-        eager = getattr(communicator, "fi_ar_comm", None)
         if not hasattr(communicator, "fi_ar_comm") or (eager and not hasattr(eager, "group")):
-            raise VLLM.mismatch("this platform's communicator has no FlashInfer all-reduce")
+            return "this platform's communicator has no FlashInfer all-reduce"
         if eager and envs.VLLM_BATCH_INVARIANT:  # its size limit would make a sum's bits vary
             eager.disabled, eager = True, None
-        limits_mib = PassConfig.default_fi_allreduce_fusion_max_size_mb()
-        helper_bytes = int(limits_mib.get(group.world_size, 0) * MIB) or None
-        eager_bytes = eager and (helper_bytes if eager.disabled else int(eager.max_workspace_size))
-        self.deployment = describe(config, helper_bytes, eager_bytes)
-        self._settings = _settings_for(config)
-        self._is_specialised = bool(eager) and (
-            config.additional_config.get("decode_backend") == "latency_specialized"
-        )
+        try:
+            limits_mib = PassConfig.default_fi_allreduce_fusion_max_size_mb()
+            helper_bytes = int(limits_mib.get(group.world_size, 0) * MIB) or None
+            eager_bytes = eager and (
+                helper_bytes if eager.disabled else int(eager.max_workspace_size)
+            )
+            self.deployment = describe(config, helper_bytes, eager_bytes)
+        except AttributeError as error:  # a setting has moved
+            return str(ENGINE.mismatch(str(error)))
+        if reason := self._agree():
+            return reason
         if eager is None and self.deployment.limits.largest_bytes is None:
             return (
                 "vLLM fuses nothing at this size on this GPU, and VLLM_ALLREDUCE_USE_FLASHINFER "
@@ -79,115 +85,126 @@ class Attachment:
             eager.max_num_tokens, eager.disabled = 0, False
         return None
 
-    def _open(self) -> None:
+    def _agree(self) -> str | None:
+        """Compares the ranks' settings. Returns why they rule fiar out, if they do."""
+        stamp = get_stamp(self.config)
+        self._settings = read_settings({**stamp.variables, **given_variables()})
+        of_vllm = {
+            "the pass's token bound": stamp.token_bound,
+            "VLLM_ALLREDUCE_USE_FLASHINFER": envs.VLLM_ALLREDUCE_USE_FLASHINFER,
+        }
+        self.require_same(self._settings, of_vllm)
+        stock_fuses = stamp.stock.fuses and self.deployment.limits.fusion_bytes
+        stock_sums = self._eager and not self._eager.disabled
+        return why_no_peer_stores(
+            self._settings.backend,
+            custom_all_reduce_is_off=self.custom_all_reduce_is_off(
+                self.config.parallel_config.disable_custom_all_reduce,
+                self.group.device_communicator.ca_comm,
+            ),
+            stock_uses_flashinfer=bool(stock_fuses or stock_sums),
+        )
+
+    def open(self) -> None:
         choice = choose_backend(
             self._settings.backend,
             envs.VLLM_FLASHINFER_ALLREDUCE_BACKEND,
             batch_invariant=self.deployment.batch_invariant,
             sleep_mode=self.config.model_config.enable_sleep_mode,
         )
-        wanted, parallel = choice.wanted, self.config.parallel_config
-        if wanted is None:
-            self._stand_aside(choice.reason)
+        if choice.wanted is None:
+            self.stand_aside(choice.reason)
             return
         if choice.reason:
-            self._log(logging.WARNING, choice.reason)
-        communicator = self.group.device_communicator
+            self.log(logging.WARNING, choice.reason)
+        communicator, parallel = self.group.device_communicator, self.config.parallel_config
         unfused = own_kernels(communicator)
         allreduce = open_allreduce(
             self.group.cpu_group,
             self.group.device,
             self.deployment,
             self._settings,
-            backend=wanted,
+            backend=choice.wanted,
             fallback=own_all_reduce(communicator),
             timeout_s=parallel.cpu_distributed_timeout_seconds or DEFAULT_TIMEOUT_S,
             own_quantisers=QUANTISERS if unfused else (),
         )
-        passed_over = status.passed_over(allreduce)
-        if allreduce.backend == "collective" != wanted and not self._is_specialised:
-            allreduce.close()
-            self._stand_aside(
-                passed_over
-                or f"the {allreduce.routing_table.source} found the plain collective fastest"
-            )
+        self.serve(allreduce, unfused, is_named=choice.wanted == "collective")
+        if self.workspace is None:
             return
-        self._workspace = WorkspaceProxy(allreduce, unfused)
-        if parallel.pipeline_parallel_size * parallel.data_parallel_size > 1:
-            self._workspace.supervisor.grace_s = 0  # other groups go on with this one's results
         self._publish()
-        if passed_over:
-            level = logging.INFO if "cuda" in allreduce.implementations else logging.WARNING
-            self._log(level, f"using {allreduce.backend}; {passed_over}")
-        self._log(logging.INFO, status.start_up_line(allreduce, self.deployment))
-        self._log(logging.INFO, str(allreduce.routing_table))
+        if self._feeds_others():
+            self.workspace.supervisor.hold_failed_calls()
+        if getattr(envs, "VLLM_USE_RUST_FRONTEND", False):
+            self.log(logging.WARNING, _NO_METRICS)
+
+    def _feeds_others(self) -> bool:
+        """Whether results leave this group before a step's output is checked: for another stage or
+        replica, or through a connector."""
+        config, parallel = self.config, self.config.parallel_config
+        has_other_groups = parallel.world_size * parallel.data_parallel_size > self.group.world_size
+        return has_other_groups or bool(config.kv_transfer_config or config.ec_transfer_config)
 
     def _publish(self) -> None:
         """Where vLLM's getters, and its sleep and shutdown, look for a workspace."""
         shared = vars(importlib.import_module(EAGER_MODULE))
-        shared["_fi_ar_workspace"] = shared["_fi_ar_quant_workspace"] = self._workspace
-        shared["_fi_ar_workspace_groups"][id(self._workspace)] = self.group.cpu_group
-
-    def _stand_aside(self, reason: str) -> None:
-        self.idle_reason, self._workspace = reason, None
-        # Unfused graphs must not be cached under the key of fused ones.
-        self.config.compilation_config.pass_config.fuse_allreduce_rms = False
-        self._log(logging.WARNING, f"vLLM keeps its own all-reduce: {reason}")
-
-    def _log(self, level: int, text: str) -> None:
-        if self.group.rank_in_group == 0:
-            logger.log(level, "fiar: %s", text)
+        shared["_fi_ar_workspace"] = shared["_fi_ar_quant_workspace"] = self.workspace
+        shared["_fi_ar_workspace_groups"][id(self.workspace)] = self.group.cpu_group
 
 
-_attachment: Attachment | None = None
+_attachment: VllmAttachment | None = None
 
 
-def check_peers(group: Any, config: Any) -> None:
-    council = call_roll(VLLM, group.cpu_group)
-    if config.model_config is not None:
-        of_vllm = {
-            "the pass's token bound": get_stamp(config).token_bound,
-            "VLLM_ALLREDUCE_USE_FLASHINFER": envs.VLLM_ALLREDUCE_USE_FLASHINFER,
-        }
-        require_same_settings(council, _settings_for(config), of_vllm)
-
-
-def _settings_for(config: Any) -> PluginSettings:
-    return read_settings({**get_stamp(config).variables, **given_variables()})
+def create_group(original: Any, *args: Any, **kwargs: Any) -> Any:
+    group = original(*args, **kwargs)
+    if kwargs.get("group_name") == "tp":
+        attach(group, get_current_vllm_config())
+    return group
 
 
 def attach(group: Any, config: Any) -> None:
     global _attachment  # noqa: PLW0603 - vLLM has one such group in a process
+    if runs_stock(config):  # and has made its groups anew, as when it scales
+        attachment().group = group
+        return
     if _attachment and _attachment.group.world_size > 1:
         importlib.import_module(EAGER_MODULE).destroy_fi_ar_workspace()  # an earlier engine's
-    _attachment = Attachment(config, group)
+    _attachment = VllmAttachment(config, group)
+    if fixes := "; ".join(map(": ".join, attention.installed.items())):
+        _attachment.log(logging.INFO, f"attention: {fixes}")
 
 
-def attachment() -> Attachment:
+def attachment() -> VllmAttachment:
     assert _attachment is not None, "init_device has run"
     return _attachment
 
 
 def workspace() -> WorkspaceProxy | None:
-    return _attachment.workspace() if _attachment else None
+    """None if vLLM keeps its own all-reduce. All ranks make the first call together."""
+    if _attachment is None or is_idle():
+        return None
+    if _attachment.workspace is None or _attachment.workspace.is_closed:
+        _attachment.open()
+    return _attachment.workspace
+
+
+def is_idle() -> bool:
+    return bool(_attachment and _attachment.idle_reason)
+
+
+def runs_stock(config: Any) -> bool:
+    """Whether the plugin has stood aside for `config`, or for the one that it was derived from."""
+    return is_idle() and config.device_config is attachment().config.device_config
 
 
 def has_model_on(group: Any) -> bool:
     return bool(_attachment and _attachment.group is group and _attachment.config.model_config)
 
 
-def create_workspace(original: Any, *args: Any, **kwargs: Any) -> WorkspaceProxy | None:
-    """The plan has the sizes, so those of the caller are not needed."""
-    return workspace()
-
-
 def fiar_stats(wrapper: Any) -> dict[str, Any]:
     """For `collective_rpc("fiar_stats")`."""
-    attached, live = attachment(), workspace()
-    rank = attached.group.rank
-    if live is None:
-        return {"rank": rank, "backend": None, "reason": attached.idle_reason, "calls": []}
-    return {"rank": rank, **status.stats(live, attached.deployment)}
+    workspace()
+    return attachment().stats()
 
 
 def fiar_health(wrapper: Any) -> dict[str, Any] | None:

@@ -50,7 +50,7 @@ class StandInPlatform(Platform):
     get_current_memory_usage = answer(0)
     num_compute_units = answer(1)
     is_pin_memory_available = answer(False)
-    opaque_attention_op = use_custom_op_collectives = answer(True)
+    opaque_attention_op = use_custom_op_collectives = use_custom_allreduce = answer(True)
     import_kernels = manual_seed_all = set_device = answer(None)
 
     def is_cuda(self):
@@ -74,7 +74,6 @@ class StandInPlatform(Platform):
     @classmethod
     def check_and_update_config(cls, vllm_config):
         parallel, compilation = vllm_config.parallel_config, vllm_config.compilation_config
-        parallel.disable_custom_all_reduce = True
         if parallel.worker_cls == "auto":
             parallel.worker_cls = f"{__package__}.worker.StandInWorker"
         compilation.compile_sizes = compilation.compile_sizes or []

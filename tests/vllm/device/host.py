@@ -1,6 +1,5 @@
 """A process that imports vLLM once, on the stand-in, and forks a fresh copy for each job."""
 
-import functools
 import gc
 import importlib
 import multiprocessing
@@ -27,7 +26,7 @@ _PRELOADED = (
     "vllm.models.common.ops.fused_allreduce_rms_norm",
     "vllm.v1.executor.multiproc_executor",
     "vllm.v1.worker.worker_base",
-    "fiar.engines.vllm.plugin",
+    "fiar.engines.vllm.compilation",
     "pytest",
 )
 
@@ -93,7 +92,7 @@ def on_ranks(config, function, *args, before=None):
     def rank_main(rank, store):
         if before:
             before(rank)
-        distributed.set_custom_all_reduce(False)
+        distributed.set_custom_all_reduce(not parallel.disable_custom_all_reduce)
         with set_current_vllm_config(config):
             distributed.init_distributed_environment(parallel.world_size, rank, store, rank, "gloo")
             distributed.initialize_model_parallel(*sizes)
@@ -163,14 +162,15 @@ def _warm_up():
     from vllm.engine.arg_utils import EngineArgs
     from vllm.model_executor.models.qwen3 import Qwen3ForCausalLM
 
-    from fiar.engines.vllm import attention
+    from fiar.engines import source
+    from fiar.engines.vllm.patches import ENGINE
 
     # Given as a class, a model is inspected here and not in a new interpreter.
     ModelRegistry.register_model("Qwen3ForCausalLM", Qwen3ForCausalLM)
     EngineArgs(**models.engine_arguments(models.qwen3(folder(), 256), 2)).create_engine_config()
     plugins.plugins_loaded = False  # fiar's was off, and a job may switch it on
-    attention._survey = functools.cache(attention._survey)
-    attention._survey(attention._package_folder())
+    source.parse.cache_clear = lambda: None
+    ENGINE.fit()
     gc.freeze()
 
 

@@ -32,10 +32,13 @@ def find_gpu(device):
 @functools.cache
 def install():
     """Returns the flashinfer_on_cpu.Device, which records allocations and launches."""
+    from vllm.distributed.device_communicators import custom_all_reduce
+
     device = _for_good.enter_context(flashinfer_on_cpu.mnnvl_on_cpu(gather_over_tp_group))
     _for_good.enter_context(flashinfer_on_cpu.trtllm_on_cpu(gather_over_tp_group, device))
     for owner, name, value in flashinfer_on_cpu.stand_in_gpus("mnnvl", "trtllm", "host"):
         setattr(owner, name, value)
+    custom_all_reduce.CustomAllreduce = lambda **_: None  # it needs GPUs
     topology.find_gpu = find_gpu
     torch.Tensor.is_cuda = property(lambda tensor: asker_sees_a_gpu())
     return device

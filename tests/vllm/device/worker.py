@@ -33,7 +33,9 @@ class StandInWorker(CPUWorker):
         torch.ops._C.init_cpu_memory_env = lambda nodes: None  # it binds NUMA nodes
         if RELEASE < (0, 29):
             let_the_interpreter_take_booleans()
+        is_off = kwargs["vllm_config"].parallel_config.disable_custom_all_reduce
         super().__init__(*args, **kwargs)
+        self.parallel_config.disable_custom_all_reduce = is_off  # as a GPU's worker leaves it
 
     def _maybe_get_memory_pool_context(self, tag):
         return nullcontext()

@@ -140,6 +140,8 @@ def _pass_through(original: Any, workspace: WorkspaceProxy, name: str, call: Arg
         changes |= {"launch_with_pdl": False, "trigger_completion_at_end": True}
     workspace.flashinfer.before_launch()
     result = original(**call | changes)
+    if streams := workspace.flashinfer.site.streams:
+        streams.leave(workspace.flashinfer)
     workspace.calls[call["input"].shape[-1], name, workspace.flashinfer.name, "flashinfer"] += 1
     workspace.traffic.add(CallKind(workspace.flashinfer.name, name), call["input"].nbytes)
     return result

@@ -4,7 +4,6 @@ import logging
 import os
 import threading
 from collections.abc import Callable, Collection
-from contextlib import suppress
 from typing import Any, TypeVar
 
 from fiar.backends.base import Backend
@@ -53,44 +52,47 @@ class Supervisor:
 
     def hold_failed_calls(self) -> None:
         """For an engine that sends results on from the GPU, where no check on the host is in time.
-        A failed call then never ends, so nothing that is queued behind it runs."""
+
+        A failed call then never ends, so nothing that is queued behind it runs. A shutdown would
+        let it go, so the process ends as soon as the failure is seen.
+        """
         self._is_holding = True
         for backend in self._backends:
             backend.hold_failed_calls()
 
-    def stop(self) -> None:
-        """Must come before the backends close, which would let a held call go."""
-        if self._is_holding:
-            with suppress(PeerError):
-                for backend in self._backends:
-                    backend.check(wait=True)  # if one is held, the thread ends the process
-        self._look()
+    def stop(self, *, wait: bool) -> None:
+        """Must come before the backends close. With `wait`, queued calls finish or fail first."""
+        self._look(wait)
         with self._lock:
             self._stopping.set()
 
-    def report(self, error: PeerError) -> None:
-        """Logs the first failure, with the hosts of the ranks at fault."""
-        if self.failure is None:
-            hosts = describe_by_rank({rank: self.hosts[rank] for rank in error.ranks})
-            self.failure = PeerError(
-                f"tensor-parallel {error.args[0]} (hosts: {hosts})",
-                error.ranks,
-                remedy="Read that worker's log, check its GPU, and restart the server",
-            )
-            logger.error("fiar: %s", self.failure)
-
-    def _look(self) -> PeerError | None:
+    def _look(self, wait: bool = False) -> PeerError | None:
         with self._lock:
             if not (self.failure or self._stopping.is_set()):
                 try:
                     for backend in self._backends:
-                        backend.check(wait=False)
+                        backend.check(wait)
                 except PeerError as error:
-                    self.report(error)
+                    self._fail(error)
         return self.failure
+
+    def _fail(self, error: PeerError) -> None:
+        hosts = describe_by_rank({rank: self.hosts[rank] for rank in error.ranks})
+        self.failure = PeerError(
+            f"tensor-parallel {error.args[0]} (hosts: {hosts})",
+            error.ranks,
+            remedy="Read that worker's log, check its GPU, and restart the server",
+        )
+        logger.error("fiar: %s", self.failure)
+        if self._is_holding:
+            _end_process()
 
     def _watch(self) -> None:
         while not self._stopping.wait(_POLL_S):
             if self._look() and not self._stopping.wait(self.grace_s):
-                logger.error("fiar: ending this worker, since its calls cannot go on")
-                os._exit(1)  # the main thread may be waiting for the GPU
+                _end_process()
+
+
+def _end_process() -> None:
+    logger.error("fiar: ending this worker, since its calls cannot go on")
+    os._exit(1)  # the main thread may be waiting for the GPU

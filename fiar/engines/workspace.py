@@ -4,6 +4,7 @@ import functools
 import threading
 from collections import Counter
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
@@ -104,13 +105,11 @@ class WorkspaceProxy:
         return [native for each in self._flashinfers for native in each.workspaces]
 
     def destroy(self) -> None:
-        """A failure that shows only now is logged, so that the rest of the engine shuts down."""
+        """A failure that shows only now is logged, and the rest of the engine shuts down."""
         self.is_closed, self.native = True, None
-        # Closing waits on a thread, and none can be started once the interpreter is exiting.
-        if not threading.main_thread().is_alive():
-            return
-        self.supervisor.stop()
-        try:
-            self.allreduce.close()
-        except PeerError as failure:
-            self.supervisor.report(failure)
+        # Waiting takes a thread, and none can be started once the interpreter is exiting.
+        can_wait = threading.main_thread().is_alive()
+        self.supervisor.stop(wait=can_wait)
+        if can_wait:
+            with suppress(PeerError):  # which the supervisor has logged
+                self.allreduce.close()

@@ -6,7 +6,6 @@ import traceback
 from types import SimpleNamespace
 from unittest import mock
 
-import pytest
 import torch
 import torch.distributed as dist
 import wrapt
@@ -17,13 +16,11 @@ from sglang.srt.layers.layer_boundary.fusions.cutedsl import CuteDSLWorkspace
 from sglang.srt.layers.layer_boundary.fusions.moe_finalize import MoeDeferredFinalize
 from sglang.srt.layers.layernorm import RMSNorm
 from sglang.srt.managers.scheduler import Scheduler
-from sglang.srt.managers.scheduler_components.output_streamer import SchedulerOutputStreamer
 from sglang.srt.runtime_context import get_parallel
 
 from fiar.attention.staging_buffers import this_thread
 from fiar.backends.base import Backend
 from fiar.engines.sglang import patches, staging
-from fiar.errors import PeerError
 from tests.sglang.engine import DRAFTER, TARGET, TIMEOUT_S
 
 EPS = 1e-5
@@ -50,12 +47,12 @@ def run_in_schedulers(names):
         state.internal_state["probes"] = outcomes
         return state
 
-    # Outside the plugin's own wrapper, which is put on when the engine starts.
+    # Outside the plugin's own wrapper, which is put on just before this runs.
     def init(original, scheduler, args, kwargs):
         wrapt.wrap_function_wrapper(Scheduler, "get_internal_state", get_internal_state)
         original(*args, **kwargs)
 
-    wrapt.wrap_function_wrapper(Scheduler, "__init__", init)
+    wrapt.wrap_function_wrapper(Scheduler, "init_model_worker", init)
     Backend.hold_failed_calls = lambda backend: holding.append(backend.name)
 
 
@@ -153,16 +150,6 @@ def sglang_makes_no_workspace_of_its_own(workspace):
     ):
         flashinfer_comm_fusion.pre_initialize_workspaces(2048, DRAFTER, torch.bfloat16)
     make.assert_not_called()
-
-
-def no_token_is_streamed_after_a_failed_call(workspace):
-    """As after a replay on a GPU, where only the supervisor can tell."""
-    streamer = mock.Mock(SchedulerOutputStreamer, defer_outputs=False, is_generation=True)
-    SchedulerOutputStreamer.stream_output(streamer, [], False)
-    failing = mock.patch.object(workspace.supervisor, "guard", side_effect=PeerError("late", [1]))
-    with failing, pytest.raises(PeerError):
-        SchedulerOutputStreamer.stream_output(streamer, [], False)
-    streamer._stream_output_generation.assert_called_once()
 
 
 def failed_calls_are_held_on_the_gpu(workspace):

@@ -15,7 +15,6 @@ PROBES = (
     "a_compiled_layer_is_one_graph_for_all_sizes",
     "a_plain_sum_goes_to_fiar_on_its_own_group_alone",
     "sglang_makes_no_workspace_of_its_own",
-    "no_token_is_streamed_after_a_failed_call",
     "failed_calls_are_held_on_the_gpu",
     "each_fast_prefill_plan_stages_in_a_buffer_of_its_own",
     "the_guard_covers_the_decode_wrapper",

@@ -268,6 +268,15 @@ def test_a_failure_that_shows_at_shutdown_is_logged_and_the_shutdown_goes_on(hos
     assert len(re.findall(NAMED, host.log)) == 2
 
 
+def test_a_worker_that_holds_failed_calls_ends_before_a_shutdown_can_release_them(host):
+    connector = {"kv_connector": "NixlConnector", "kv_role": "kv_both"}
+    job = calls.run_on_ranks, SMALL | {"kv_transfer_config": connector}
+    with pytest.raises(hosts.JobFailed, match="EOFError"):
+        host.run(*job, shut_down_after_a_peers_failed_call, env=HOST)
+    assert re.search(NAMED, host.log)
+    assert "fiar: ending this worker" in host.log
+
+
 def open_workspace(rank):
     calls.stats()
 

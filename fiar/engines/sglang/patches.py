@@ -7,8 +7,7 @@ _LAYERS = "sglang.srt.layers"
 _FUSION = f"{_LAYERS}.flashinfer_comm_fusion"
 _BOUNDARY = f"{_LAYERS}.layer_boundary"
 _GROUPS = "sglang.srt.distributed.parallel_state"
-_MANAGERS = "sglang.srt.managers"
-_SCHEDULER = f"{_MANAGERS}.scheduler"
+_SCHEDULER = "sglang.srt.managers.scheduler"
 _GATE, _NORM = "flashinfer_ar_fusion_applies", "flashinfer_allreduce_residual_rmsnorm"
 _MOE_FUSION = "get_flashinfer_mnnvl_cutedsl_ar_fusion"
 
@@ -82,13 +81,6 @@ WHILE_SERVING = (
     *(
         Patch(Expectation(_SCHEDULER, f"Scheduler.{name}"), ".steps:guard_step")
         for name in ("run_batch", "process_batch_result", "on_idle")
-    ),
-    Patch(
-        Expectation(
-            f"{_MANAGERS}.scheduler_components.output_streamer",
-            "SchedulerOutputStreamer.stream_output",
-        ),
-        ".steps:stream_output",
     ),
 )
 

@@ -1,4 +1,4 @@
-"""Keeps the tokens of a step with a failed call from leaving the scheduler, and feeds /metrics."""
+"""Sets the deadline for serving, looks for a failed call after each step, and feeds /metrics."""
 
 import functools
 import time
@@ -24,16 +24,9 @@ def run_event_loop(original: Any, scheduler: Any) -> None:
 
 def guard_step(original: Any, scheduler: Any, *args: Any, **kwargs: Any) -> Any:
     live = callers.workspace()
-    try:
-        return live.supervisor.guard(original, *args, **kwargs)
-    finally:
-        _publisher(live).publish_if_due()
-
-
-def stream_output(original: Any, streamer: Any, *args: Any, **kwargs: Any) -> None:
-    """The tokens are on the host by now, so the calls that made them have ended."""
-    callers.workspace().supervisor.guard(lambda: None)
-    original(*args, **kwargs)
+    result = live.supervisor.guard(original, *args, **kwargs)
+    _publisher(live).publish_if_due()
+    return result
 
 
 class _Publisher:
@@ -48,7 +41,7 @@ class _Publisher:
 
     def publish_if_due(self) -> None:
         now_s = time.monotonic()
-        if self._metrics and (now_s >= self._due_s or self._workspace.supervisor.failure):
+        if self._metrics and now_s >= self._due_s:
             self._due_s = now_s + METRICS_PERIOD_S
             group = get_parallel().dp_rank or 0, get_parallel().pp_rank
             self._metrics.update(group, status.health(self._workspace))

@@ -57,7 +57,7 @@ plot)
 vllm) shows FunctionWrapper env FIAR_VLLM=1 python -c 'from vllm.config import VllmConfig
 from vllm.plugins import load_general_plugins
 load_general_plugins()
-print(type(VllmConfig._set_compile_ranges))' ;;
+print(type(VllmConfig.__post_init__))' ;;
 esac
 [[ -z $extra ]] || shows "backend host" fiar check --nproc 2 --hidden 64
 echo "OK: fiar${extra:+[$extra]} from $origin"

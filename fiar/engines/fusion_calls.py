@@ -142,8 +142,9 @@ def _pass_through(original: Any, workspace: WorkspaceProxy, name: str, call: Arg
     result = original(**call | changes)
     if streams := workspace.flashinfer.site.streams:
         streams.leave(workspace.flashinfer)
-    workspace.calls[call["input"].shape[-1], name, workspace.flashinfer.name, "flashinfer"] += 1
-    workspace.traffic.add(CallKind(workspace.flashinfer.name, name), call["input"].nbytes)
+    x = call["input"]
+    kind = CallKind(x.shape[-1], name, workspace.flashinfer.name, "flashinfer")
+    workspace.traffic.add(kind, x.nbytes)
     return result
 
 

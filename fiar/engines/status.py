@@ -1,6 +1,6 @@
 """What an operator sees: the start-up line, the route counts and a worker's health."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from typing import Any
 
 from fiar.allreduce import AllReduce
@@ -37,16 +37,7 @@ def stats(workspace: WorkspaceProxy, deployment: Workload) -> dict[str, Any]:
         "routes": allreduce.routing_table.routes(),
         "fusion_tokens": deployment.fusion_token_bound(),
         "widths": _widths(allreduce, deployment),
-        "calls": [
-            {
-                "hidden": hidden,
-                "pattern": pattern,
-                "backend": backend,
-                "route": route,
-                "count": count,
-            }
-            for (hidden, pattern, backend, route), count in sorted(workspace.calls.items())
-        ],
+        "calls": _calls(workspace),
     }
 
 
@@ -65,6 +56,15 @@ def health(workspace: WorkspaceProxy) -> dict[str, Any]:
         "timeout_s": allreduce.timeout_s,
         "missed_deadlines": int(supervisor.failure is not None),
     }
+
+
+def _calls(workspace: WorkspaceProxy) -> list[dict[str, Any]]:
+    counts: Counter[tuple[int, str, str, str]] = Counter()
+    for kind, count in workspace.traffic.calls_made().items():
+        if kind.route:
+            counts[kind.hidden, kind.pattern, kind.backend, kind.route] += count
+    keys = "hidden", "pattern", "backend", "route", "count"
+    return [dict(zip(keys, (*kind, counts[kind]), strict=True)) for kind in sorted(counts)]
 
 
 def _widths(allreduce: AllReduce, deployment: Workload) -> list[dict[str, Any]]:

@@ -14,8 +14,10 @@ from fiar.backends.base import Backend
 
 
 class CallKind(NamedTuple):
-    backend: str
+    hidden: int
     pattern: str
+    backend: str
+    route: str  # empty, and `hidden` 0, for a call that was left to the engine
     fallback: str = ""  # why it was not one launch of a kernel
 
 
@@ -42,21 +44,23 @@ class Traffic:
         tally.calls[kind] += 1
         tally.input_bytes[kind] += input_bytes
 
+    def calls_made(self) -> Counter[CallKind]:
+        """Those of a graph count once, however often it is replayed."""
+        return sum((tally.calls for tally in self._captured), self._direct.calls.copy())
+
     def totals(self) -> list[dict[str, Any]]:
-        replayed: Counter[CallKind] = Counter()
-        input_bytes = self._direct.input_bytes.copy()
-        for tally in self._captured:
+        """What has run, by backend, pattern and reason for a fallback."""
+        totals: dict[tuple[str, str, str], Counter[str]] = defaultdict(Counter)
+        for tally in self._direct, *self._captured:
             for kind, calls in tally.calls.items():
-                replayed[kind] += tally.runs * calls
-                input_bytes[kind] += tally.runs * tally.input_bytes[kind]
+                totals[kind.backend, kind.pattern, kind.fallback].update(
+                    calls=tally.runs * calls,
+                    replayed=0 if tally is self._direct else tally.runs * calls,
+                    bytes=tally.runs * tally.input_bytes[kind],
+                )
         return [
-            {
-                **kind._asdict(),
-                "calls": self._direct.calls[kind] + replayed[kind],
-                "replayed": replayed[kind],
-                "bytes": input_bytes[kind],
-            }
-            for kind in sorted(input_bytes)
+            {"backend": backend, "pattern": pattern, "fallback": fallback, **counts}
+            for (backend, pattern, fallback), counts in sorted(totals.items())
         ]
 
     def _count_replay(self, tally: _Tally) -> None:

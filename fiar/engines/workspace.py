@@ -2,7 +2,6 @@
 
 import functools
 import threading
-from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -40,7 +39,6 @@ class WorkspaceProxy:
         self.allreduce, self.unfused = allreduce, unfused
         self.world_size, self.rank = allreduce.world_size, allreduce.rank
         self.route = functools.lru_cache(_MAX_CACHED_ROUTES)(allreduce.route)
-        self.calls: Counter[tuple[int, str, str, str]] = Counter()  # width, pattern, backend, route
         self.is_closed = False
         self.backends = allreduce.implementations
         self._flashinfers = [
@@ -82,9 +80,10 @@ class WorkspaceProxy:
 
     def count(self, x: torch.Tensor, pattern: str) -> None:
         route = self.route_of(x, pattern.removeprefix("norm+"))  # which says that the norm is kept
-        self.calls[x.shape[-1], pattern, route.backend, route.kind] += 1
         fallback = route.reason if route.kind in ("chunked", "collective") else ""
-        self.traffic.add(CallKind(route.backend, pattern, fallback), x.nbytes)
+        self.traffic.add(
+            CallKind(x.shape[-1], pattern, route.backend, route.kind, fallback), x.nbytes
+        )
 
     def is_buffer_size_sufficient(self, *args: Any, **kwargs: Any) -> bool:
         """An adapter gives the callers that it knows `takes` in place of this. Any other may go on

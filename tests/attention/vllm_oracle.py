@@ -50,6 +50,7 @@ def configure(max_num_seqs, drafted, *, rules, role="target", capability=(10, 0)
         num_speculative_tokens=drafted,
         enforce_eager=False,
         enable_adaptive_verification=False,
+        prefill_skip_draft_verification=False,
         uses_dynamic_speculative_decoding=lambda: False,
         speculator_config=types.SimpleNamespace(
             one_token_draft_decodes=role not in ("dflash", "dspark")

@@ -21,6 +21,7 @@ from sglang.srt.runtime_context import get_parallel
 from fiar.attention.staging_buffers import this_thread
 from fiar.backends.base import Backend
 from fiar.engines.sglang import patches, staging
+from fiar.engines.traffic import Traffic
 from tests.sglang.engine import DRAFTER, TARGET, TIMEOUT_S
 
 EPS = 1e-5
@@ -34,7 +35,7 @@ def run_in_schedulers(names):
         def outcome(name):
             workspace = scheduler.fiar.workspace
             if workspace:
-                workspace.calls.clear()
+                workspace.traffic = Traffic(workspace.backends)
             torch.manual_seed(dist.get_rank())
             try:
                 globals()[name](workspace)
@@ -65,8 +66,9 @@ def stall_rank_1():
 
 
 def counts(workspace):
-    assert {backend for _, _, backend, _ in workspace.calls} <= {"host"}
-    return {(hidden, pattern) for hidden, pattern, _, _ in workspace.calls}
+    kinds = workspace.traffic.calls_made()
+    assert {kind.backend for kind in kinds} <= {"host"}
+    return {(kind.hidden, kind.pattern) for kind in kinds}
 
 
 def summed(x):
@@ -128,7 +130,7 @@ def a_compiled_layer_is_one_graph_for_all_sizes(workspace):
         assert takes_sums
         assert_normed(results, x, residual, plan.norm.weight)
     assert len(graphs) == 1
-    assert (counts(workspace), workspace.calls.total()) == ({(TARGET, "norm")}, 2)
+    assert (counts(workspace), workspace.traffic.calls_made().total()) == ({(TARGET, "norm")}, 2)
 
 
 def a_plain_sum_goes_to_fiar_on_its_own_group_alone(workspace):

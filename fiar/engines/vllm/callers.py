@@ -23,7 +23,7 @@ def should_use_fi_ar(original: Any, eager: Any, input_tensor: torch.Tensor) -> b
     is_too_large = x.nbytes > eager.max_workspace_size
     if is_too_large or not (live.takes(x, "sum") or worker.attachment().takes_every_sum(x)):
         reason = "past vLLM's limit for an unfused sum" if is_too_large else "no kernel takes it"
-        live.traffic.add(CallKind("vllm", "sum", reason), x.nbytes)
+        live.traffic.add(CallKind(0, "sum", "vllm", "", reason), x.nbytes)
         return False
     # Hand-written callers pass this on as the op's max_token_num.
     eager.max_num_tokens = int(eager.max_workspace_size // (x.shape[-1] * x.itemsize))

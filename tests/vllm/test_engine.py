@@ -167,3 +167,15 @@ def test_e_stock_vllm_crashes_on_its_second_start(cli, stock, host, arguments):
         "on a restart from the compile cache",
     )
     assert f"Buffer: {crash['buffer_bytes']} bytes" in again.log
+
+
+@pytest.mark.release
+@pytest.mark.since((0, 35))
+def test_an_engine_that_fiar_cannot_serve_starts_from_stocks_compile_cache(host, arguments):
+    arguments = arguments | {"speculative_config": None}
+    stock = run_engine(host, arguments)
+    idle = run_engine(host, arguments, ON | {"FIAR_MAX_WORKSPACE": "1KiB"})
+    assert idle.log.count("fiar: vLLM keeps its own all-reduce") == 1
+    assert "Directly load AOT compilation" in idle.log
+    assert "Compiling a graph" not in idle.log
+    assert idle.result == stock.result is not None

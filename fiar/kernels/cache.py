@@ -59,7 +59,10 @@ def _find_intact(folder: Path, name: str) -> Path | None:
 
 
 def _build_into(folder: Path, name: str, build: Callable[[], bytes]) -> Path:
-    contents = build()
+    try:
+        contents = build()
+    except OSError as error:  # no fault of the cache folder's
+        raise SetupError(f"cannot run the compiler: {error}") from error
     partial = folder / f"{name}.partial"
     partial.write_bytes(contents)
     return partial.replace(folder / _file_name(name, contents))

@@ -9,15 +9,15 @@ from pathlib import Path
 from fiar.errors import SetupError
 
 # It leads the compiler's process group, and acts when its input closes.
-_JANITOR = 'trap "" TERM; read _; kill -TERM 0; rm -rf -- "$0" || { sleep 1; rm -rf -- "$0"; }'
+_REAPER = 'trap "" TERM; read _; kill -TERM 0; rm -rf -- "$0" || { sleep 1; rm -rf -- "$0"; }'
 
 
 def compile_library(command: Sequence[str], files: Mapping[str, bytes], what: str) -> bytes:
     """The shared library that `command` makes of `files`, which it names by relative paths."""
     scratch = Path(tempfile.mkdtemp(prefix="fiar-build-"))
     with subprocess.Popen(
-        ["/bin/sh", "-c", _JANITOR, scratch], stdin=subprocess.PIPE, process_group=0
-    ) as janitor:
+        ["/bin/sh", "-c", _REAPER, scratch], stdin=subprocess.PIPE, process_group=0
+    ) as reaper:
         for name, contents in files.items():
             (scratch / name).parent.mkdir(parents=True, exist_ok=True)
             (scratch / name).write_bytes(contents)
@@ -25,7 +25,7 @@ def compile_library(command: Sequence[str], files: Mapping[str, bytes], what: st
             [*command, "-shared", "-o", "library.so"],
             cwd=scratch,
             env=os.environ | {"TMPDIR": "."},  # so that its own temporary files go too
-            process_group=janitor.pid,
+            process_group=reaper.pid,
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,

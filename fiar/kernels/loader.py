@@ -1,4 +1,8 @@
-"""Builds the kernels on demand, and loads them."""
+"""Builds the kernels on demand, and loads them.
+
+Not with `tvm_ffi.cpp.build`, which cannot link against pip's CUDA toolkit, asks a GPU for the
+target, and fails on a path with a space.
+"""
 
 import ctypes
 import hashlib
@@ -12,7 +16,7 @@ from typing import Any, NamedTuple
 from fiar.errors import SetupError
 from fiar.kernels.cache import cached_library
 from fiar.kernels.compiler import compile_library
-from fiar.kernels.toolchain import find_cuda_home, find_cxx, native_cpu_flags
+from fiar.kernels.toolchain import cuda_runtime_flags, find_cuda_home, find_cxx, native_cpu_flags
 
 SOURCES = Path(__file__).parent
 # No fused multiply-add: a row must round alike in every loop that the compiler makes of it.
@@ -55,27 +59,60 @@ class Variant(NamedTuple):
 
 
 def build_host() -> Path:
-    files = _read(SOURCES, ["host*.h", "host.cc", "operands.h"])
-    return _build_module("host", "host.cc", files, [*HOST_FLAGS, *native_cpu_flags()])
+    files = read_sources(["host*.h", "host.cc", "operands.h"])
+    return build_module("host", "host.cc", files, [*HOST_FLAGS, *native_cpu_flags()])
 
 
 def build_launcher() -> Path:
-    files = _read(SOURCES, ["gpu/*.h", "gpu/launcher.cc", "operands.h"])
-    return _build_module("launcher", "gpu/launcher.cc", files, ["-O2"], needs_cuda=True)
+    files = read_sources(["gpu/*.h", "gpu/launcher.cc", "operands.h"])
+    return build_module("launcher", "gpu/launcher.cc", files, ["-O2"], needs_cuda=True)
 
 
 def build_variant(variant: Variant, sources: Path = SOURCES) -> Path:
-    files = _read(sources, ["gpu/**/*.cuh", "gpu/*.h"]) | {"main.cu": variant.source().encode()}
+    headers = read_sources(["gpu/**/*.cuh", "gpu/*.h"], sources)
+    return build_cuda_library("cuda", variant.source(), headers, variant.capability)
+
+
+def read_sources(patterns: Iterable[str], folder: Path = SOURCES) -> dict[str, bytes]:
+    """By relative path. A build sees only these files, so its cache key covers all it reads."""
+    paths = sorted(path for pattern in patterns for path in folder.glob(pattern))
+    return {str(path.relative_to(folder)): path.read_bytes() for path in paths}
+
+
+def build_module(
+    name: str, main: str, files: Mapping[str, bytes], flags: list[str], needs_cuda: bool = False
+) -> Path:
+    """A tvm-ffi module for `load`, from the C++ file `main` among `files`."""
+
+    def build() -> bytes:
+        from tvm_ffi import libinfo
+
+        command = [*shlex.split(find_cxx()), "-std=c++17", "-fPIC", *flags, main]
+        command += [f"-I{folder}" for folder in libinfo.include_paths()]
+        command += [f"-L{Path(libinfo.find_libtvm_ffi()).parent}", "-ltvm_ffi"]
+        if needs_cuda:
+            home = find_cuda_home()
+            command += [f"-I{home}/include", *cuda_runtime_flags(home)]
+        return compile_library(command, files, main)
+
+    return _cached(name, (files, flags, importlib.metadata.version("apache-tvm-ffi")), build)
+
+
+def build_cuda_library(
+    name: str, source: str, headers: Mapping[str, bytes], capability: tuple[int, int]
+) -> Path:
+    """A shared library from the CUDA text `source`, which may include `headers`."""
+    files = {**headers, "main.cu": source.encode()}
     # From Blackwell on, the conversion to FP4 is in the `a` targets only.
-    target = "{}{}".format(*variant.capability) + "a" * (variant.capability >= (10, 0))
+    target = "{}{}".format(*capability) + "a" * (capability >= (10, 0))
     flags = ["-std=c++17", "-O3", f"-gencode=arch=compute_{target},code=sm_{target}"]
 
     def build() -> bytes:
         home = find_cuda_home()
         command = [f"{home}/bin/nvcc", *flags, "-Xcompiler=-fPIC", "-cudart=none", "main.cu"]
-        return compile_library([*command, *_runtime_flags(home)], files, "the GPU kernel")
+        return compile_library([*command, *cuda_runtime_flags(home)], files, "the GPU kernel")
 
-    return _cached("cuda", (files, flags), build)
+    return _cached(name, (files, flags), build)
 
 
 def load(library: Path) -> Any:
@@ -95,34 +132,6 @@ def load_variant(library: Path) -> Callable[[bool, bool], int]:
         raise SetupError(f"cannot load the compiled kernel {library}: {error}") from error
     find_kernel.argtypes, find_kernel.restype = [ctypes.c_bool] * 2, ctypes.c_void_p
     return find_kernel
-
-
-def _build_module(
-    name: str, main: str, files: Mapping[str, bytes], flags: list[str], needs_cuda: bool = False
-) -> Path:
-    def build() -> bytes:
-        from tvm_ffi import libinfo
-
-        command = [*shlex.split(find_cxx()), "-std=c++17", "-fPIC", *flags, main]
-        command += [f"-I{folder}" for folder in libinfo.include_paths()]
-        command += [f"-L{Path(libinfo.find_libtvm_ffi()).parent}", "-ltvm_ffi"]
-        if needs_cuda:
-            home = find_cuda_home()
-            command += [f"-I{home}/include", *_runtime_flags(home)]
-        return compile_library(command, files, main)
-
-    return _cached(name, (files, flags, importlib.metadata.version("apache-tvm-ffi")), build)
-
-
-def _runtime_flags(home: Path) -> list[str]:
-    """Shared, so that the launcher's runtime is the one that knows a variant's kernels."""
-    search_path = ["-Xlinker", "-rpath", "-Xlinker", f"{home}/lib64:{home}/lib"]
-    return [f"-L{home}/lib64", f"-L{home}/lib", "-lcudart", *search_path]
-
-
-def _read(folder: Path, patterns: Iterable[str]) -> dict[str, bytes]:
-    paths = sorted(path for pattern in patterns for path in folder.glob(pattern))
-    return {str(path.relative_to(folder)): path.read_bytes() for path in paths}
 
 
 def _cached(name: str, recipe: object, build: Callable[[], bytes]) -> Path:

@@ -1,6 +1,7 @@
 """The kernel cache, and the CUDA source on a machine that only compiles it."""
 
 import contextlib
+import ctypes
 import os
 import re
 import shutil
@@ -20,7 +21,7 @@ from fiar.capacity import CudaLayout
 from fiar.cluster.deadline import poll
 from fiar.epilogues.operand import Shape
 from fiar.epilogues.pattern import example_pattern, pattern_names
-from fiar.kernels import loader
+from fiar.kernels import loader, toolchain
 from fiar.kernels.cache import cached_library
 from fiar.kernels.compiler import compile_library
 from fiar.kernels.toolchain import find_cuda_home
@@ -70,6 +71,27 @@ def test_a_cache_that_cannot_be_written_gives_way_to_a_private_one(builds, tmp_p
 def test_a_wrong_cuda_home_is_named(builds, tmp_path, monkeypatch):
     monkeypatch.setenv("CUDA_HOME", str(tmp_path))
     with pytest.raises(SetupError, match="no CUDA compiler: CUDA_HOME"):
+        loader.build_variant(variant("sum", 8, (9, 0)))
+
+
+def test_the_nvcc_that_pip_installs_is_found_and_links(builds, tmp_path, monkeypatch):
+    for variable in "CUDA_HOME", "CUDA_PATH":
+        monkeypatch.delenv(variable, raising=False)
+    folders = os.environ["PATH"].split(os.pathsep)
+    monkeypatch.setenv("PATH", os.pathsep.join(f for f in folders if not Path(f, "nvcc").exists()))
+    monkeypatch.setattr(toolchain, "_USUAL_CUDA_HOME", tmp_path)
+    assert find_cuda_home().is_relative_to(sys.prefix)
+    source = 'extern "C" int version() { int v = 0; cudaRuntimeGetVersion(&v); return v; }'
+    library = loader.build_cuda_library("version", source, {}, (9, 0))
+    assert b"libcudart.so." in library.read_bytes()
+    assert ctypes.CDLL(str(library), os.RTLD_NOW).version
+
+
+def test_a_compiler_that_cannot_run_is_not_blamed_on_the_cache(builds, tmp_path, monkeypatch):
+    (tmp_path / "bin").mkdir()
+    (tmp_path / "bin/nvcc").touch()
+    monkeypatch.setenv("CUDA_HOME", str(tmp_path))
+    with pytest.raises(SetupError, match=r"^cannot run the compiler: .*Permission denied.*nvcc'$"):
         loader.build_variant(variant("sum", 8, (9, 0)))
 
 

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from fiar.capacity.units import parse_count
 from fiar.errors import UsageError
 
 LOOPBACK = "127.0.0.1"
@@ -136,8 +137,4 @@ def _slurm_port(environment: Mapping[str, str]) -> int:
 
 def _number(environment: Mapping[str, str], name: str, default: int = 0) -> int:
     text = environment.get(name, "").strip()
-    if not text:
-        return default
-    if not re.fullmatch(r"[0-9]{1,12}", text):
-        raise UsageError(f"{name} must be a whole number, not {text!r:.60}")
-    return int(text)
+    return parse_count(text, name, minimum=0, maximum=10**12) if text else default

@@ -1,22 +1,19 @@
 """The address that other hosts reach this one by, and the store that ranks meet at."""
 
-import fcntl
 import ipaddress
 import os
 import socket
-import struct
 from contextlib import suppress
 from datetime import timedelta
 from pathlib import Path
 
+import psutil
 import torch.distributed as dist
 
 from fiar.cluster.council import Abandoned
 from fiar.cluster.deadline import call_with_deadline, poll
 from fiar.cluster.launchers import LOOPBACK, Address
 from fiar.errors import SetupError
-
-_SIOCGIFADDR = 0x8915
 
 
 def host_store(address: Address, timeout_s: float) -> dist.TCPStore:
@@ -30,7 +27,7 @@ def host_store(address: Address, timeout_s: float) -> dist.TCPStore:
             listener.getsockname()[1] if listener else address.port,
             is_master=True,
             timeout=timedelta(seconds=timeout_s),
-            wait_for_workers=False,  # a vote can say who is missing, and this cannot
+            wait_for_workers=False,  # the first all-gather can say who is missing, and this cannot
             multi_tenant=bool(address.port),
             master_listen_fd=listener.detach() if listener else None,
         )
@@ -99,13 +96,12 @@ def _is_loopback(address: str) -> bool:
 
 def _interfaces() -> dict[str, str]:
     """The IPv4 address of each interface that has one."""
-    addresses = {}
-    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as handle:
-        for _, name in socket.if_nameindex():
-            with suppress(OSError):
-                reply = fcntl.ioctl(handle, _SIOCGIFADDR, struct.pack("256s", name.encode()))
-                addresses[name] = socket.inet_ntoa(reply[20:24])  # ifreq: name, family, port
-    return addresses
+    return {
+        name: address.address
+        for name, addresses in psutil.net_if_addrs().items()
+        for address in reversed(addresses)  # so that the first one stays
+        if address.family == socket.AF_INET
+    }
 
 
 def _default_route_interface() -> str | None:

@@ -44,7 +44,7 @@ def flashinfer_release() -> tuple[int, ...]:
 
 
 class CouncilComm:
-    """FlashInfer's CommBackend over a Council, which gives its set-up a deadline and a veto."""
+    """FlashInfer's CommBackend over the store, so its set-up has a deadline and shares errors."""
 
     def __init__(self, council: Council) -> None:
         self._council = council
@@ -71,6 +71,7 @@ class FlashInferBackend(Backend):
         self.workspaces: list[Any] = []  # FlashInfer's own objects, in the order of `capacities`
         self._watchdog: Watchdog | None = None
         self._is_stuck = False
+        self._timeout_s = site.council.timeout_s
 
     @classmethod
     def patterns(cls) -> tuple[str, ...]:
@@ -103,6 +104,9 @@ class FlashInferBackend(Backend):
         if self.site.streams:
             self.site.streams.enter()
         self._watchdog.launches += 1
+
+    def set_timeout(self, timeout_s: float) -> None:
+        self._timeout_s = timeout_s
 
     def count_replay(self, calls: int) -> None:
         assert self._watchdog is not None
@@ -181,7 +185,7 @@ class FlashInferBackend(Backend):
             raise failure
 
     def _drain(self) -> PeerError | None:
-        device, timeout_s = self.site.device, self.site.council.timeout_s
+        device, timeout_s = self.site.device, self._timeout_s
         try:
             if device.type == "cuda":
                 call_with_deadline(lambda: torch.cuda.synchronize(device), timeout_s)
@@ -190,6 +194,10 @@ class FlashInferBackend(Backend):
             problem = f"FlashInfer's kernel is still waiting after {timeout_s:g} s"
             return name_absent_ranks(self.site, problem)
         return None
+
+    def retire(self) -> None:
+        if self._watchdog:
+            self._watchdog.stop()
 
     def close(self) -> None:
         if self._watchdog:

@@ -43,10 +43,11 @@ class Settings:
         measured_bytes = tuning.cutoff_bytes and min(
             tuning.cutoff_bytes, self.max_cutoff_bytes or MAX_BYTES
         )
+        is_floor = tuning.is_fallback_for_small_calls  # the caller's cutoff is a ceiling
         limit_bytes = self.oneshot_limit_bytes
         return replace(
             self,
-            cutoff_bytes=self.cutoff_bytes or measured_bytes,
+            cutoff_bytes=measured_bytes if is_floor else self.cutoff_bytes or measured_bytes,
             oneshot_limit_bytes=tuning.oneshot_limit_bytes if limit_bytes is None else limit_bytes,
         )
 

@@ -85,6 +85,10 @@ class Council:
             self._round(None, str(error) if known else f"{type(error).__name__}: {error}", purpose)
         self._round(None, None, purpose)
 
+    def unanimous_veto(self, reason: str) -> Vetoed:
+        """For a failure that every rank knows of already."""
+        return Vetoed(reason, dict.fromkeys(range(self.size), reason))
+
     def require_agreement(self, settings: Mapping[str, object]) -> None:
         everyone = self.gather({name: str(value) for name, value in settings.items()})
         differences = []

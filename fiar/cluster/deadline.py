@@ -10,6 +10,8 @@ Result = TypeVar("Result")
 
 # A step of start-up gets this long past the timeout, so that a wait in it can name the late rank.
 STEP_GRACE_S = 30.0
+# How long a call of a self-test or of the timing waits for its peers.
+TRIAL_TIMEOUT_S = 30.0
 
 
 def call_with_deadline(function: Callable[[], Result], timeout_s: float) -> Result:

@@ -1,51 +1,99 @@
-"""Tries out fabric handles, by which GPUs share memory through IMEX.
-
-A channel can be there and still not work. torch tries only a rank's own handle, and picks its way
-of exchange by that, so a failure between ranks would leave some of them waiting for the others.
-"""
+"""Tries the links between GPUs for real, with no kernel that waits. NVML's word is not enough."""
 
 import ctypes
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import Any
 
+import numpy as np
+import torch
+from cuda.bindings import driver as cuda
+
 from fiar.cluster.council import Council, describe_by_rank
-from fiar.cluster.topology import Place, why_not_one_host
-from fiar.errors import SetupError
+from fiar.cluster.topology import Place, why_no_peer_mapping, why_not_one_host
+from fiar.errors import SetupError, name_ranks
 
-# As in cuda.h.
-_FABRIC, _PINNED, _ON_DEVICE, _MINIMUM_GRANULARITY = 8, 1, 1, 0
-_HANDLE_BYTES = 64
+_FABRIC = cuda.CUmemAllocationHandleType.CU_MEM_HANDLE_TYPE_FABRIC
+_WORD_BYTES = 4
+_PURPOSE = "the test of peer access"
 
 
-class _AllocationProperties(ctypes.Structure):
-    _fields_ = (
-        ("type", ctypes.c_int),
-        ("handle_types", ctypes.c_int),
-        ("location_type", ctypes.c_int),
-        ("location_id", ctypes.c_int),
-        ("unused", ctypes.c_uint64 * 2),
+def why_peer_stores_fail(
+    council: Council, places: Sequence[Place], device: torch.device
+) -> str | None:
+    """Each rank writes a word to every rank of its host. All ranks get the same answer.
+
+    Where an IOMMU or ACS breaks PCIe peer access, the driver still maps the peer, and stores are
+    lost. A peer that cannot be mapped this way proves nothing, as backends map theirs in others.
+    The GPU's context must be current.
+    """
+    if device.type != "cuda" or why_no_peer_mapping(places):
+        return None
+    own = places[council.rank]
+    words = np.zeros(council.size, np.uint32)
+    with ExitStack() as releases:
+        inbox, handle, sent_to = None, None, []
+        with suppress(SetupError):
+            inbox = _call("cuMemAlloc", words.nbytes)
+            releases.callback(cuda.cuMemFree, inbox)
+            _call("cuMemsetD32", inbox, 0, council.size)
+            _call("cuCtxSynchronize")
+            exported = _call("cuIpcGetMemHandle", inbox)
+            handle = ctypes.string_at(exported.getPtr(), cuda.CU_IPC_HANDLE_SIZE)
+        for peer, theirs in enumerate(council.gather(handle, _PURPOSE)):
+            if theirs and peer != council.rank and places[peer].machine == own.machine:
+                with suppress(SetupError):
+                    _store_word(theirs, council.rank)
+                    sent_to.append(peer)
+        sent = council.gather(sent_to, _PURPOSE)
+        if handle:
+            _call("cuMemcpyDtoH", words, inbox, words.nbytes)
+    lost = [rank for rank, peers in enumerate(sent) if council.rank in peers and not words[rank]]
+    losses = council.gather(lost, _PURPOSE)
+    if not any(losses):
+        return None
+    missing = {rank: f"none from {name_ranks(ranks)}" for rank, ranks in enumerate(losses) if ranks}
+    return (
+        f"peer stores do not arrive ({describe_by_rank(missing)}). "
+        "Check that the IOMMU is off or in passthrough mode, and that PCIe ACS is off"
     )
 
 
+def _store_word(raw_handle: bytes, index: int) -> None:
+    handle = cuda.CUipcMemHandle()
+    ctypes.memmove(handle.getPtr(), raw_handle, len(raw_handle))
+    flags = cuda.CUipcMem_flags.CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS
+    address = _call("cuIpcOpenMemHandle", handle, flags)
+    try:
+        _call("cuMemsetD32", int(address) + index * _WORD_BYTES, 1, 1)
+        _call("cuCtxSynchronize")
+    finally:
+        cuda.cuIpcCloseMemHandle(address)
+
+
 def require_usable_handles(council: Council, places: Sequence[Place], device_index: int) -> None:
-    """Raises the same SetupError on all ranks, or on none. The GPU's context must be current."""
+    """Tries fabric handles, by which GPUs share memory through IMEX. Raises on all ranks, or none.
+
+    A channel can be there and still not work. torch tries only a rank's own handle, and picks its
+    way of exchange by that, so a failure between ranks would leave some waiting for the others.
+    The GPU's context must be current.
+    """
     with ExitStack() as releases:
         try:
             own, problem = _export(device_index, releases), None
         except SetupError as error:
             own, problem = b"", str(error)
-        handles, problems = zip(*council.gather((own, problem), "the fabric's test"), strict=True)
+        handles, problems = zip(*council.gather((own, problem), _PURPOSE), strict=True)
         if all(problems) and not why_not_one_host(places):
             return  # all ranks will pass file descriptors
         if not any(problems):
-            peers = {place.machine: rank for rank, place in enumerate(places)}  # one a host
+            peers = {place.machine: rank for rank, place in enumerate(places)}  # one per host
             for rank in peers.values():
                 try:
                     _import(handles[rank], releases)
                 except SetupError as error:
                     problem = problem or f"{error} on the handle of {places[rank].host}"
-            problems = tuple(council.gather(problem, "the fabric's test"))
+            problems = tuple(council.gather(problem, _PURPOSE))
     if failed := {rank: text for rank, text in enumerate(problems) if text}:
         raise SetupError(
             f"fabric handles do not work ({describe_by_rank(failed)})",
@@ -54,27 +102,26 @@ def require_usable_handles(council: Council, places: Sequence[Place], device_ind
 
 
 def _export(device_index: int, releases: ExitStack) -> bytes:
-    properties = ctypes.pointer(_AllocationProperties(_PINNED, _FABRIC, _ON_DEVICE, device_index))
-    size, memory, no_flags = ctypes.c_size_t(), ctypes.c_uint64(), ctypes.c_uint64()
-    handle = ctypes.create_string_buffer(_HANDLE_BYTES)
-    _call("cuMemGetAllocationGranularity", ctypes.pointer(size), properties, _MINIMUM_GRANULARITY)
-    _call("cuMemCreate", ctypes.pointer(memory), size, properties, no_flags)
-    releases.callback(_driver().cuMemRelease, memory)
-    _call("cuMemExportToShareableHandle", handle, memory, _FABRIC, no_flags)
-    _import(handle.raw, releases)
-    return handle.raw
+    properties = cuda.CUmemAllocationProp()
+    properties.type = cuda.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
+    properties.requestedHandleTypes = _FABRIC
+    properties.location.type = cuda.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
+    properties.location.id = device_index
+    minimum = cuda.CUmemAllocationGranularity_flags.CU_MEM_ALLOC_GRANULARITY_MINIMUM
+    size_bytes = _call("cuMemGetAllocationGranularity", properties, minimum)
+    memory = _call("cuMemCreate", size_bytes, properties, 0)
+    releases.callback(cuda.cuMemRelease, memory)
+    handle = _call("cuMemExportToShareableHandle", memory, _FABRIC, 0).data
+    _import(handle, releases)
+    return handle
 
 
 def _import(handle: bytes, releases: ExitStack) -> None:
-    memory = ctypes.c_uint64()
-    _call("cuMemImportFromShareableHandle", ctypes.pointer(memory), handle, _FABRIC)
-    releases.callback(_driver().cuMemRelease, memory)
+    releases.callback(cuda.cuMemRelease, _call("cuMemImportFromShareableHandle", handle, _FABRIC))
 
 
-def _call(name: str, *arguments: Any) -> None:
-    if status := getattr(_driver(), name)(*arguments):
-        raise SetupError(f"{name} returned {status}")
-
-
-def _driver() -> Any:
-    return ctypes.CDLL("libcuda.so.1")
+def _call(name: str, *arguments: Any) -> Any:
+    status, *results = getattr(cuda, name)(*arguments)
+    if status:
+        raise SetupError(f"{name} returned {int(status)}")
+    return results[0] if results else None

@@ -12,6 +12,7 @@ from typing import Any
 
 import pynvml
 import torch
+from cuda.bindings import driver as cuda
 
 from fiar.cluster.council import describe_by_rank
 from fiar.cluster.deadline import STEP_GRACE_S, call_with_deadline
@@ -19,7 +20,6 @@ from fiar.cluster.processes import Process
 from fiar.errors import SetupError
 
 IMEX_CHANNELS = Path("/dev/nvidia-caps-imex-channels")
-_CU_DEVICE_ATTRIBUTE_MULTICAST_SUPPORTED = 132
 
 
 @dataclass(frozen=True)
@@ -69,11 +69,9 @@ def find_gpu(device: torch.device) -> InstalledGpu | None:
 
 def _has_multicast(index: int) -> bool:
     """Asks the driver. Asking torch would fix its choice of symmetric memory for the process."""
-    driver, device, value = ctypes.CDLL("libcuda.so.1"), ctypes.c_int(), ctypes.c_int()
-    status = driver.cuDeviceGet(ctypes.pointer(device), index) or driver.cuDeviceGetAttribute(
-        ctypes.pointer(value), _CU_DEVICE_ATTRIBUTE_MULTICAST_SUPPORTED, device
-    )
-    return not status and bool(value.value)  # an old driver does not know the attribute
+    attribute = cuda.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_MULTICAST_SUPPORTED
+    status, value = cuda.cuDeviceGetAttribute(attribute, index)
+    return not status and bool(value)  # an old driver does not know the attribute
 
 
 def add_links(gpu: InstalledGpu) -> InstalledGpu:

@@ -1,6 +1,7 @@
 """Decides, once, which backends to hold and which calls each one gets."""
 
 import logging
+import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -8,6 +9,7 @@ from functools import partial
 from fiar.backends.base import Backend, Site
 from fiar.backends.collective import Collective
 from fiar.backends.cuda import CudaBackend
+from fiar.backends.flashinfer import FlashInferBackend
 from fiar.backends.host import HostBackend
 from fiar.backends.mnnvl import MnnvlBackend
 from fiar.backends.trtllm import TrtllmBackend
@@ -15,7 +17,8 @@ from fiar.capacity import MAX_CHUNKS, Route, Router, auto_order, dtype_name, ele
 from fiar.capacity.route import COLLECTIVE
 from fiar.capacity.units import MAX_BYTES, whole_number
 from fiar.cluster.council import Vetoed
-from fiar.deployment.backend_order import rankings
+from fiar.cluster.fabric import why_peer_stores_fail
+from fiar.deployment.backend_order import rankings, why_p2p_is_off
 from fiar.errors import SetupError, UsageError
 from fiar.selection import steps, timing
 from fiar.selection.table import RoutingTable, Times, bands_by_cutoff, bands_by_time
@@ -23,7 +26,7 @@ from fiar.selection.table import RoutingTable, Times, bands_by_cutoff, bands_by_
 logger = logging.getLogger("fiar")
 
 BACKENDS: dict[str, type[Backend]] = {
-    each.name: each for each in (CudaBackend, MnnvlBackend, TrtllmBackend, HostBackend)
+    kind.name: kind for kind in (CudaBackend, MnnvlBackend, TrtllmBackend, HostBackend)
 }
 
 
@@ -73,8 +76,12 @@ class Selector:
         self._site, self._collective, self._settings = site, collective, site.settings
         self._held: dict[str, Backend] = {}
         self._passed_over: dict[str, str] = {}
+        self._failed_trial: str | None = None  # the first backend whose calls went wrong
+        self._peer_fault: str | None = None  # why no GPU backend may be tried
 
     def select(self) -> Selection:
+        if self._settings.backend not in (HostBackend.name, COLLECTIVE):
+            self._peer_fault = self._find_peer_fault()
         try:
             table = self._fill()
         except Exception:
@@ -88,7 +95,11 @@ class Selector:
     def _fill(self) -> RoutingTable:
         settings = self._settings
         usual = auto_order(any(place.gpu for place in self._site.places))
-        profiled = [each.backend for each in settings.profile or ()]
+        profiled = [
+            tuning.backend
+            for tuning in settings.profile
+            if not (settings.batch_invariant and tuning.is_fallback_for_small_calls)
+        ]
         barred = [n for n, kind in BACKENDS.items() if settings.batch_invariant and not kind.exact]
         for source, order in rankings(settings.backend, usual, profiled, barred).items():
             is_timed = source == "order" and not profiled and self._is_worth_timing(order)
@@ -110,8 +121,8 @@ class Selector:
         return RoutingTable(source, bands_by_cutoff(cutoffs), _patterns_of(order))
 
     def _is_worth_timing(self, order: Sequence[str]) -> bool:
-        contenders = len(_patterns_of(order)) + self._collective.can_rival_a_kernel
-        if contenders < 2 or self._settings.batch_invariant or self._site.council.size == 1:
+        candidates = len(_patterns_of(order)) + self._collective.can_rival_a_kernel
+        if candidates < 2 or self._settings.batch_invariant or self._site.council.size == 1:
             return False
         return timing.is_meaningful(self._site)
 
@@ -129,6 +140,7 @@ class Selector:
                 # One rank's mishap makes the calls of the others fail, so all must blame a call.
                 if all(each.startswith(timing.FAILED_CALL) for each in veto.reasons.values()):
                     self._passed_over[name] = str(veto)
+                    self._failed_trial = self._failed_trial or name
                     continue
                 if self._site.council.rank == 0:
                     logger.warning("fiar: going by the order: %s was not timed: %s", name, veto)
@@ -144,37 +156,69 @@ class Selector:
 
     def _measure(self, name: str, backend: Backend | None) -> Times:
         measure = partial(timing.measure, self._site, backend, self._collective)
-        return steps.run_step(self._site, f"the timing of {name}", measure)
+        return steps.run_trial(self._site, f"the timing of {name}", backend, measure)
 
     def _hold(self, table: RoutingTable) -> RoutingTable:
-        """Sets up the table's winners. Where one fails, the next in the ranking wins."""
+        """Sets up each winner for the sizes that it wins. Where one fails, the next wins."""
         table = replace(table, own_patterns=self._settings.own_patterns)
+        sized_for: dict[str, int] = {}
         while name := next((each for each in table.winners() if each not in self._held), None):
-            if backend := self._set_up(name):
+            sized_for[name] = table.largest_input_bytes(name)
+            if backend := self._set_up(name, sized_for[name]):
                 self._held[name] = backend
-            else:
-                table = table.among(table.patterns.keys() - {name})
+                continue
+            table = table.among(table.patterns.keys() - {name})
+            # One that inherits larger calls is set up again: a workspace never grows.
+            for heir in [n for n in self._held if table.largest_input_bytes(n) > sized_for[n]]:
+                steps.close(self._held.pop(heir))
         if table.source == "timing":
             for name in table.patterns:
                 if name not in self._held:
                     self._passed_over[name] = "it was no faster at any size"
         return table.among(self._held)
 
-    def _set_up(self, name: str) -> Backend | None:
+    def _set_up(self, name: str, largest_input_bytes: int = MAX_BYTES) -> Backend | None:
         settings = self._settings.of_backend(name)
+        cutoff_bytes = min(settings.cutoff_or_default_bytes, largest_input_bytes)
+        settings = replace(settings, cutoff_bytes=cutoff_bytes)
         if settings.max_workspace_bytes is not None:
-            taken_bytes = sum(each.allocation_bytes for each in self._held.values())
+            taken_bytes = sum(backend.allocation_bytes for backend in self._held.values())
             left_bytes = max(settings.max_workspace_bytes - taken_bytes, 0)
             settings = replace(settings, max_workspace_bytes=left_bytes)
         try:
+            reason = self._peer_fault or why_not_after(self._failed_trial, name)
+            if reason and name != HostBackend.name:
+                raise self._site.council.unanimous_veto(reason)
             site = replace(self._site, settings=settings)
             return steps.set_up(BACKENDS[name], site, self._collective)
         except Vetoed as veto:
             if name == settings.backend:
                 raise SetupError(f"backend {name!r} is not usable: {veto}") from veto
+            if veto.purpose.startswith(steps.SELF_TEST):
+                self._failed_trial = self._failed_trial or name
             beside = f"beside {' and '.join(self._held)}, " if self._held else ""
             self._passed_over[name] = f"{beside}{veto}"
             return None
+
+    def _find_peer_fault(self) -> str | None:
+        """Why peer access is off or broken. All ranks get the same answer."""
+        site = self._site
+        is_named = self._settings.backend in BACKENDS  # which overrides the variables
+        reasons = site.council.gather(None if is_named else why_p2p_is_off(os.environ))
+        if reason := next(filter(None, reasons), None):
+            return reason
+        probe = partial(why_peer_stores_fail, site.council, site.places, site.device)
+        try:
+            return steps.run_step(site, "the test of peer access", probe)
+        except Vetoed as veto:
+            return f"the test of peer access failed: {veto}"
+
+
+def why_not_after(failed: str | None, name: str) -> str | None:
+    """Why the backend `name` must not be tried once the calls of `failed` have gone wrong."""
+    if failed and issubclass(BACKENDS.get(name, Backend), FlashInferBackend):
+        return f"its kernels have no deadline, and {failed} has just failed on the same links"
+    return None
 
 
 def _patterns_of(names: Sequence[str]) -> dict[str, Sequence[str]]:

@@ -1,4 +1,4 @@
-"""The steps of start-up. Each has a deadline and ends in a vote."""
+"""The steps of start-up. Each has a deadline and ends in an all-gather of statuses."""
 
 import re
 from collections.abc import Callable, Iterator
@@ -12,12 +12,14 @@ import torch
 from fiar.backends.base import Backend, Site
 from fiar.backends.collective import Collective
 from fiar.cluster.council import Abandoned, Vetoed
-from fiar.cluster.deadline import STEP_GRACE_S, call_with_deadline, start_thread
+from fiar.cluster.deadline import STEP_GRACE_S, TRIAL_TIMEOUT_S, call_with_deadline, start_thread
 from fiar.cluster.topology import IMEX_CHANNELS, why_not_one_host
 from fiar.errors import FiarError, SetupError
 from fiar.selection.self_test import self_test
 
 Result = TypeVar("Result")
+
+SELF_TEST = "the self-test"
 
 _BUILD_GRACE_S = 1800.0  # compiling waits for nobody, and can take many minutes
 _DRAIN_S = 10.0
@@ -33,7 +35,8 @@ def set_up(kind: type[Backend], site: Site, collective: Collective) -> Backend:
     backend = run_step(site, f"the build of {kind.name}", partial(kind, site), is_build=True)
     with closing_on_failure(backend):
         run_step(site, f"the allocation of {kind.name}", partial(_allocate, backend))
-        run_step(site, f"the self-test of {kind.name}", partial(self_test, backend, collective))
+        test = partial(self_test, backend, collective)
+        run_trial(site, f"{SELF_TEST} of {kind.name}", backend, test)
     return backend
 
 
@@ -60,7 +63,7 @@ def run_step(
     deadline_s = site.council.timeout_s + (_BUILD_GRACE_S if is_build else STEP_GRACE_S)
     outcome = start_thread(partial(_on_device, site.device, body))
     if not wait([outcome], deadline_s).done:
-        # The others name this rank when it misses their vote.
+        # The others name this rank when its status does not come.
         raise Stuck(f"{purpose} did not end within {deadline_s:g} s", remedy=_REMEDY)
     try:
         with site.council.phase(purpose):
@@ -69,6 +72,18 @@ def run_step(
         if not is_build:
             _require_working_devices(site, purpose, veto)
         raise
+
+
+def run_trial(
+    site: Site, purpose: str, backend: Backend | None, body: Callable[[], Result]
+) -> Result:
+    """A step that makes calls. Ranks enter them together, so a long wait means a broken link."""
+    if backend:
+        backend.set_timeout(min(site.council.timeout_s, TRIAL_TIMEOUT_S))
+    result = run_step(site, purpose, body)
+    if backend:
+        backend.set_timeout(site.council.timeout_s)
+    return result
 
 
 def _require_working_devices(site: Site, purpose: str, veto: Vetoed) -> None:

@@ -9,12 +9,13 @@ from typing import NamedTuple
 
 from fiar.capacity import format_bytes
 from fiar.capacity.route import COLLECTIVE
+from fiar.deployment.backend_order import FUSION_PAYS_BYTES, LARGEST_TIMED_BYTES
 from fiar.epilogues.pattern import pattern_names
 
 # The patterns that are timed. Any other goes by the norm's ranking, less the collective, whose
 # steps for it run in torch and are slow, unless the caller has kernels of its own for them.
 TIMED_PATTERNS = ("norm", "sum")
-# A contender goes before one that is earlier in the order only if it is this many times faster.
+# A candidate goes before one that is earlier in the order only if it is this many times faster.
 MARGIN = 1.1
 
 Times = Mapping[tuple[str, int], float]  # seconds a call, by pattern and bytes of input
@@ -29,7 +30,7 @@ class Band(NamedTuple):
 class RoutingTable:
     source: str  # 'choice', 'profile', 'timing' or 'order'
     bands: Mapping[str, Sequence[Band]]  # of each timed pattern, smallest first
-    patterns: Mapping[str, Collection[str]]  # of each backend that is still in the running
+    patterns: Mapping[str, Collection[str]]  # of each backend that is still a candidate
     own_patterns: Collection[str] = ()
 
     def choose(
@@ -43,16 +44,18 @@ class RoutingTable:
 
         The workspaces of `unfit` cannot take it. `fuses` knows more of it than its pattern's name.
         """
-        ranking = next(
-            (band.ranking for band in self._bands(pattern) if size_bytes <= band.up_to_bytes), ()
-        )
+        is_own = pattern in self.own_patterns
+        # Past the timed sizes the sum decides for all, so only one backend has a large workspace.
+        bands = self._bands("sum" if is_own and size_bytes > LARGEST_TIMED_BYTES else pattern)
+        ranking = next((band.ranking for band in bands if size_bytes <= band.up_to_bytes), ())
         able = [name for name in ranking if name in self.patterns and name not in unfit]
         ahead = [name for name in able if ranking.index(name) < ranking.index(COLLECTIVE)]
         fastest = ahead[0] if ahead else COLLECTIVE
-        rivals = ahead if pattern in (*TIMED_PATTERNS, *self.own_patterns) else able
-        if rivals == [fastest]:
+        eligible = ahead if is_own or pattern in TIMED_PATTERNS else able
+        is_past_fusion = is_own and pattern not in TIMED_PATTERNS and size_bytes > FUSION_PAYS_BYTES
+        if eligible == [fastest] or is_past_fusion:
             return fastest
-        return next((n for n in rivals if pattern in self.patterns[n] and fuses(n)), fastest)
+        return next((n for n in eligible if pattern in self.patterns[n] and fuses(n)), fastest)
 
     def why_collective(self, pattern: str, size_bytes: int) -> str:
         steps = self._routes_of(pattern)
@@ -71,6 +74,11 @@ class RoutingTable:
         names = (name for pattern in patterns or routes for _, name in routes[pattern])
         return [name for name in dict.fromkeys(names) if name != COLLECTIVE]
 
+    def largest_input_bytes(self, name: str) -> int:
+        """Of the calls that this backend serves, in any pattern."""
+        steps = (step for route in self.routes().values() for step in route)
+        return max((size for size, backend in steps if backend == name), default=0)
+
     def among(self, names: Collection[str]) -> "RoutingTable":
         return replace(self, patterns={n: each for n, each in self.patterns.items() if n in names})
 
@@ -86,7 +94,9 @@ class RoutingTable:
 
     def _routes_of(self, pattern: str) -> list[tuple[int, str]]:
         steps: list[tuple[int, str]] = []
-        for up_to_bytes, _ in self._bands(pattern):
+        edges = {band.up_to_bytes for bands in self.bands.values() for band in bands}
+        edges |= {min(size, max(edges)) for size in (FUSION_PAYS_BYTES, LARGEST_TIMED_BYTES)}
+        for up_to_bytes in sorted(edges):
             name = self.choose(pattern, up_to_bytes)
             if steps and steps[-1][1] == name:
                 steps.pop()
@@ -98,16 +108,16 @@ class RoutingTable:
 
 
 def bands_by_cutoff(cutoffs_bytes: Mapping[str, int]) -> dict[str, list[Band]]:
-    """The contenders in their order, each until its own cutoff."""
+    """The candidates in their order, each until its own cutoff."""
     bands = []
     for edge in sorted(set(cutoffs_bytes.values())):
-        lapsed = [n for n, cutoff in cutoffs_bytes.items() if cutoff < edge and n != COLLECTIVE]
-        bands.append(Band(edge, tuple(sorted(cutoffs_bytes, key=lapsed.__contains__))))
+        serving = [name for name, cutoff in cutoffs_bytes.items() if cutoff >= edge]
+        bands.append(Band(edge, tuple(dict.fromkeys([*serving, COLLECTIVE, *cutoffs_bytes]))))
     return dict.fromkeys(TIMED_PATTERNS, bands)
 
 
 def bands_by_time(times: Mapping[str, Times], cutoff_bytes: int) -> dict[str, list[Band]]:
-    """From the contenders' times, in their order. A band ends midway to the next size."""
+    """From the candidates' times, in their order. A band ends midway to the next size."""
     sizes = sorted({size for each in times.values() for _, size in each})
     edges = [*(math.isqrt(low * high) for low, high in pairwise(sizes)), cutoff_bytes]
     return {

@@ -1,6 +1,7 @@
 """The job behind `fiar doctor`: what each rank has, and which backends really set up."""
 
 import importlib.metadata
+import os
 import re
 import shlex
 import subprocess
@@ -20,8 +21,10 @@ from fiar.capacity import Demand, auto_order
 from fiar.cluster import launchers
 from fiar.cluster.council import Council, Vetoed, describe_by_rank
 from fiar.cluster.topology import Place, locate
+from fiar.deployment.backend_order import why_p2p_is_off
 from fiar.errors import SetupError
 from fiar.kernels.toolchain import find_cuda_home, find_cxx
+from fiar.selection.selector import why_not_after
 
 _TRIAL = Demand(hidden=4096, max_tokens=32, dtype="bfloat16")
 # fiar's messages end in a sentence of advice, where they have any.
@@ -36,8 +39,13 @@ _USUAL_ADVICE = (
     (r"(?i)out of memory|MemoryError", "Free memory on that rank, or set max_workspace_bytes"),
     (r"world size|takes .* ranks", "Run with a number of ranks that it takes: see --nproc"),
     (r"(?i)compil|ninja", "Check that the compilers in the table exist and suit torch's CUDA"),
+    (
+        r"did not join|still waiting|no deadline",
+        "Check that the IOMMU is off or in passthrough mode, that PCIe ACS is off, and that "
+        "`nvidia-smi nvlink -e` shows no errors",
+    ),
     (r"self-test", "Use another backend, and report this with the output of `fiar doctor --json`"),
-    (r"", "Use another backend until the error is mended"),
+    (r"", "Use another backend until the error is fixed"),
 )
 
 
@@ -47,20 +55,29 @@ def diagnose(
     """The same report on every rank."""
     council = Council.of(group, timeout_s)
     everyone = council.gather((locate(device, timeout_s), installed_versions()), "fiar doctor")
-    verdicts = []
-    for name in backends:
+    verdicts: dict[str, dict[str, Any]] = {}
+    failed = None
+    # The kernel with a deadline goes first, so that a broken link does not wedge the GPU.
+    for name in sorted(backends, key=lambda name: name != "cuda"):
         if council.rank == 0 and sys.stderr.isatty():
             print(f"Trying {name}, which may have to compile first", file=sys.stderr)
-        verdicts.append(_try_backend(name, group, device, council))
-    usable = {verdict["name"] for verdict in verdicts if verdict["usable"]}
-    order = [*auto_order(everyone[0][0].gpu is not None), "collective"]
+        if reason := why_not_after(failed, name):
+            verdicts[name] = _unusable(name, council.unanimous_veto(reason), council.size)
+        else:
+            verdicts[name] = _try_backend(name, group, device, council)
+        failed = failed or (name if verdicts[name]["failed_self_test"] else None)
+    usable = {name for name in verdicts if verdicts[name]["usable"]}
+    has_gpus = everyone[0][0].gpu is not None
+    p2p_off = next(filter(None, council.gather(has_gpus and why_p2p_is_off(os.environ))), None)
+    order = [*(() if p2p_off else auto_order(has_gpus)), "collective"]
     auto = next((name for name in order if name in usable or name not in backends), None)
     launch = launchers.detect()
     return {
         "launcher": launch.launcher if launch else None,
         "ranks": [_describe_rank(rank, *each) for rank, each in enumerate(everyone)],
         "disagreements": find_disagreements([versions for _, versions in everyone]),
-        "backends": verdicts,
+        "backends": [verdicts[name] for name in backends],
+        "p2p_off": p2p_off,
         "auto": auto if auto in usable else None,
     }
 
@@ -84,15 +101,15 @@ def _try_backend(
         veto = error if isinstance(error, Vetoed) else error.__cause__
         if not isinstance(veto, Vetoed):
             raise
-        failed = {
-            "usable": False,
-            "failed_self_test": "self-test" in veto.purpose,
-            "multicast": False,
-        }
-        return {"name": name, **failed, **explain(veto, council.size)}
+        return _unusable(name, veto, council.size)
     reason = "it was set up, and summed correctly"
     passed = {"usable": True, "failed_self_test": False, "multicast": multicast}
     return {"name": name, **passed, "reason": reason, "remedy": None}
+
+
+def _unusable(name: str, veto: Vetoed, world_size: int) -> dict[str, Any]:
+    failed = {"usable": False, "failed_self_test": "self-test" in veto.purpose, "multicast": False}
+    return {"name": name, **failed, **explain(veto, world_size)}
 
 
 def explain(veto: Vetoed, world_size: int) -> dict[str, str]:

@@ -122,13 +122,11 @@ def test_workers_that_each_see_only_device_0_are_told_apart_by_uuid():
 def test_multicast_is_the_drivers_attribute(status, value, expected):
     from cuda.bindings.driver import CUdevice_attribute
 
-    def get_attribute(result, attribute, device):
+    def get_attribute(attribute, device):
         assert attribute == CUdevice_attribute.CU_DEVICE_ATTRIBUTE_MULTICAST_SUPPORTED
-        result[0] = value
-        return status
+        return status, value
 
-    libcuda = SimpleNamespace(cuDeviceGet=lambda *_: 0, cuDeviceGetAttribute=get_attribute)
-    with mock.patch.object(topology.ctypes, "CDLL", return_value=libcuda):
+    with mock.patch.object(topology.cuda, "cuDeviceGetAttribute", get_attribute):
         assert topology._has_multicast(0) is expected
 
 

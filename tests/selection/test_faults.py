@@ -24,6 +24,7 @@ from fiar.cluster.council import Council
 from fiar.cluster.topology import InstalledGpu, Place
 from fiar.selection import steps
 from tests.cluster.test_setup import outcome
+from tests.selection.libcuda import as_libcuda
 from tests.support.flashinfer_on_cpu import mnnvl_on_cpu, trtllm_on_cpu
 from tests.support.ranks import NO_RESULT, run_ranks, run_threads
 from tests.support.reference import Problem
@@ -95,24 +96,26 @@ class Driver:
     def __init__(self, refuses):
         self.refuses, self.held, self.rank = refuses, [], threading.local()
 
-    def cuMemGetAllocationGranularity(self, size, properties, option):
-        assert ctypes.sizeof(properties.contents) == 32
-        self.rank.value = properties.contents.location_id
+    def cuMemGetAllocationGranularity(self, properties, option):
+        self.rank.value = properties.location.id
+        return 0, 2 << 20
 
     def cuMemCreate(self, *_):
         return self._take("create", self.rank.value)
 
-    def cuMemExportToShareableHandle(self, handle, *_):
-        handle.value = bytes([self.rank.value])
+    def cuMemExportToShareableHandle(self, *_):
+        return 0, SimpleNamespace(data=bytes([self.rank.value]))
 
-    def cuMemImportFromShareableHandle(self, memory, handle, kind):
+    def cuMemImportFromShareableHandle(self, handle, kind):
         return self._take("import", handle[0])
 
     def cuMemRelease(self, memory):
         self.held.pop()
 
     def _take(self, call, exporter):
-        return 800 if self.refuses(call, self.rank.value, exporter) else self.held.append(call)
+        if self.refuses(call, self.rank.value, exporter):
+            return 800, None
+        return 0, self.held.append(call)
 
 
 @pytest.mark.parametrize(
@@ -139,7 +142,7 @@ def test_fabric_handles_are_tried_and_voted_on(cli, hosts, refuses, problem):
             return str(error)
 
     driver = Driver(refuses)
-    with mock.patch.object(fabric, "_driver", lambda: driver):
+    with as_libcuda(driver):
         [message] = set(run_threads(2, rank))
     assert driver.held == []
     if problem:

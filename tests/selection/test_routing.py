@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import fiar
+from fiar.backends.collective import Collective
 from fiar.capacity.profile import Profile, Tuning, load_profile, save_profile
 from fiar.deployment.backend_order import BATCH_INVARIANT, backend_order
 from fiar.selection import selector, timing
@@ -40,7 +41,9 @@ def three_winners(group):
         assert (ar.backend, ar.implementation.name) == ("cuda", "cuda")
         assert ar.passed_over == {"trtllm": "it was no faster at any size"}
         assert rig.open == set(ar.implementations.values())
-        assert ar.allocation_bytes == 2 * ar.implementation.allocation_bytes
+        # Each is sized for what it wins: two buffers of that input, and a page for flags.
+        sizes_kib = [each.allocation_bytes >> 10 for each in ar.implementations.values()]
+        assert sizes_kib == [2 * 32 + 4, 2 * 512 + 4]
         assert ar.route(513, HIDDEN, "fp32").reason == "past the cutoff of 512 KiB"
     assert rig.open == set()
     line = (
@@ -127,12 +130,43 @@ def a_timing_that_fails_by_itself(group):
 
 def a_cap_on_the_total(group):
     rig = Rig(group, {"cuda": lambda tokens, *_: tokens, "mnnvl": flat(20)})
-    with rig.create(max_workspace_bytes="3MiB") as ar:
+    with rig.create(max_workspace_bytes="2MiB") as ar:
         assert list(ar.implementations) == ["cuda", "mnnvl"]
-        assert rig.peak_bytes == ar.allocation_bytes == 3 << 20
-    with rig.create(max_workspace_bytes="1MiB") as ar:
+        assert rig.peak_bytes == ar.allocation_bytes == 2 << 20
+    with rig.create(max_workspace_bytes="68KiB") as ar:
         assert rig.served_by(ar, 256) == "cuda"
         assert ar.passed_over["mnnvl"].startswith("beside cuda, max_workspace_bytes is 0")
+
+
+def a_failed_winner_leaves_its_sizes_to_another(group):
+    def fails_when_set_up_again(tokens, *_):
+        rig.broken = ["mnnvl"]
+        return 20
+
+    rig = Rig(group, {"cuda": lambda tokens, *_: tokens, "mnnvl": fails_when_set_up_again})
+    with rig.create() as ar:
+        assert (list(ar.passed_over), rig.open) == (["mnnvl"], {ar.implementation})
+        assert ar.route(1024, HIDDEN, "fp32").chunks == 1
+        assert rig.served_by(ar, 1024) == "cuda"
+
+
+def an_engines_own_kernels(group):
+    def all_reduce(x):
+        inputs.add(x.data_ptr())
+        rig.charge("collective", len(x), None)
+        return x + 0
+
+    def add_rms_norm(x, residual, weight, eps):
+        rig.clock_s += 50e-6
+
+    inputs, rig = set(), Rig(group, {"cuda": flat(40), "collective": flat(10)})
+    fallback = timing.EngineFallback(all_reduce, add_rms_norm)
+    with (
+        mock.patch.object(Collective, "sum", None),  # which clones its input
+        rig.create(fallback=fallback, own_patterns=["sum", "norm"]) as ar,
+    ):
+        routes = [ar.route(8, HIDDEN, "fp32", name).backend for name in ("sum", "norm")]
+        assert (routes, ar.passed_over, len(inputs)) == (["collective", "cuda"], {}, 6)
 
 
 def a_choice(group):
@@ -168,6 +202,7 @@ def host_alone(group):
     [
         *(three_winners, noise_and_a_slow_rank, by_pattern, bridged_nvlink, failures),
         *(a_cap_on_the_total, a_choice, shared_cores, host_alone),
+        *(a_failed_winner_leaves_its_sizes_to_another, an_engines_own_kernels),
         *(a_call_that_fails_in_the_timing, a_timing_that_fails_by_itself),
     ],
 )
@@ -200,6 +235,19 @@ def test_each_entry_of_a_profile_has_its_own_cutoff_and_one_shot_limit(tmp_path)
         Tuning("cuda"),
     )
     on_two_ranks(every_entry_counts, write_profile(tmp_path / "p", *tunings))
+
+
+def later_entries_serve(group, path):
+    rig = Rig(group, {"trtllm": flat(1), "mnnvl": flat(1)})
+    for options in {}, {"cutoff_bytes": 64 * ROW_BYTES}:
+        with rig.create(profile=path, **options) as ar:
+            served = [rig.served_by(ar, tokens) for tokens in (4, 5, 64, 65)]
+            assert served == ["collective", "mnnvl", "mnnvl", "collective"]
+
+
+def test_a_profile_may_begin_with_the_fallback_for_small_calls(tmp_path):
+    tunings = Tuning("collective", None, 4 * ROW_BYTES), Tuning("mnnvl", None, 64 * ROW_BYTES)
+    on_two_ranks(later_entries_serve, write_profile(tmp_path / "p", *tunings))
 
 
 def replaced(group, path, expected):

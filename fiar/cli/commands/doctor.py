@@ -75,8 +75,11 @@ def _print_for_people(report: dict[str, Any]) -> None:
         else:
             click.echo(f"{backend['name']:<11} not usable: {printable(backend['reason'])}")
             click.echo(f"{'':<11} remedy: {printable(backend['remedy'])}")
+    if report["p2p_off"]:
+        click.echo(f"\n{report['p2p_off']}, so a GPU backend serves only if it is named.")
     if report["auto"]:
-        proviso = " unless its timing finds a faster one" * bool(ranks[0]["gpu"])
+        is_timed = ranks[0]["gpu"] is not None and report["auto"] != "collective"
+        proviso = " unless its timing finds a faster one" * is_timed
         click.echo(f"\nbackend='auto' picks {report['auto']}{proviso}.")
     if len(ranks) == 1:
         click.echo("This was one rank alone. Give --nproc, or run this under a launcher.")

@@ -22,6 +22,7 @@ from fiar.cluster import launchers
 from fiar.cluster.council import Council, Vetoed, describe_by_rank
 from fiar.cluster.topology import Place, locate
 from fiar.deployment.backend_order import why_p2p_is_off
+from fiar.engines.fit import check_engines
 from fiar.errors import SetupError
 from fiar.kernels.toolchain import find_cuda_home, find_cxx
 from fiar.selection.selector import why_not_after
@@ -76,6 +77,7 @@ def diagnose(
         "launcher": launch.launcher if launch else None,
         "ranks": [_describe_rank(rank, *each) for rank, each in enumerate(everyone)],
         "disagreements": find_disagreements([versions for _, versions in everyone]),
+        "engines": council.gather(_describe_engines() if council.rank == 0 else [])[0],
         "backends": [verdicts[name] for name in backends],
         "p2p_off": p2p_off,
         "auto": auto if auto in usable else None,
@@ -135,6 +137,11 @@ def find_disagreements(versions: Sequence[dict[str, str | None]]) -> dict[str, l
         if odd := [rank for rank, each in enumerate(versions) if each.get(name) != usual]:
             odd_ranks[name] = odd
     return odd_ranks
+
+
+def _describe_engines() -> list[dict[str, Any]]:
+    """Rank 0's stand for all, since versions that differ are marked anyway."""
+    return [{**fit._asdict(), "summary": str(fit)} for fit in check_engines()]
 
 
 def _describe_rank(rank: int, place: Place, versions: dict[str, str | None]) -> dict[str, Any]:

@@ -29,6 +29,9 @@ def test_with_no_gpu_it_says_what_works_and_what_to_do_about_the_rest():
         assert backend["usable"] == (backend["name"] in ("host", "collective"))
         assert backend["usable"] or ("GPU" in backend["reason"] and "GPU" in backend["remedy"])
     assert report["auto"] == "host"
+    [vllm] = (each for each in report["engines"] if each["engine"] == "vLLM")
+    assert (vllm["version"], vllm["problems"]) == (rank["versions"]["vllm"], [])
+    assert vllm["is_tested"]
 
 
 def test_it_fails_if_the_only_backend_asked_for_has_no_compiler(tmp_path):
@@ -72,6 +75,7 @@ def test_the_table_marks_the_ranks_whose_versions_differ():
     lines = result.output.splitlines()
     assert ["none *" in line for line in lines[2:5]] == [False, True, False]
     assert lines[5] == "* vLLM differs on rank 1"
+    assert lines[6] == report["engines"][0]["summary"]
     assert "[bold]a\\x1b[2J" in lines[2]
     assert "rack/1 (no IMEX channel)" in lines[2]
     assert "remedy: Start nvidia-imex" in result.output

@@ -1,10 +1,14 @@
 """What an engine's backends take from the KV cache, by the sizes that each one wins."""
 
 import re
+import weakref
+from contextlib import nullcontext
 from pathlib import Path
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
+import torch
 
 from fiar.capacity import LAYOUTS, Demand, plan_workspace
 from fiar.capacity.units import KIB, MIB
@@ -92,3 +96,13 @@ def test_the_manuals_profile_is_taken_with_the_plugins_settings():
     page = (Path(__file__).parents[2] / "docs/operating.md").read_text()
     [command], options = re.findall(r"fiar bench .*--save-profile.*", page), plugin_options()
     assert ("--pdl" in command.split()) == options["pdl"] == options["release_early"]
+
+
+@pytest.mark.parametrize("is_registered", [True, False])
+def test_an_input_that_the_engine_maps_into_its_peers_is_never_freed(is_registered):
+    custom = SimpleNamespace(disabled=False, should_custom_ar=lambda x: is_registered)
+    fallback = plugin_options(graph_capture=nullcontext, custom_all_reduce=custom)["fallback"]
+    with fallback.graph_capture(x := torch.zeros(1)):
+        reference = weakref.ref(x)
+    del x
+    assert (reference() is not None) == is_registered

@@ -65,6 +65,8 @@ def _print_for_people(report: dict[str, Any]) -> None:
     print_table(["rank", "host", "GPU", "NVLink domain", *titles.values()], rows)
     for name, odd in disagreements.items():
         click.echo(f"* {titles[name]} differs on {name_ranks(odd)}")
+    for engine in report["engines"]:
+        click.echo(printable(engine["summary"]))
     click.echo()
     for backend in report["backends"]:
         if backend["usable"]:

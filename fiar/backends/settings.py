@@ -39,7 +39,7 @@ class Settings:
 
     def of_backend(self, name: str) -> "Settings":
         """With the profile's sizes for that backend, where the caller gave none."""
-        tuning = next((each for each in self.profile if each.backend == name), Tuning(name))
+        tuning = next((entry for entry in self.profile if entry.backend == name), Tuning(name))
         measured_bytes = tuning.cutoff_bytes and min(
             tuning.cutoff_bytes, self.max_cutoff_bytes or MAX_BYTES
         )
@@ -66,7 +66,7 @@ def read_backend(backend: Any) -> str | tuple[str, ...]:
 
 
 def read_patterns(names: Any) -> tuple[str, ...]:
-    if not isinstance(names, list | tuple) or not all(each in pattern_names() for each in names):
+    if not isinstance(names, list | tuple) or not all(name in pattern_names() for name in names):
         raise UsageError(f"own_patterns must be a list of patterns' names, not {names!r:.80}")
     return tuple(sorted(names))
 
@@ -77,7 +77,7 @@ def read_demands(demands: Any) -> tuple[Demand, ...]:
         listed = [demands] if isinstance(demands, Demand) else list(demands)
     except TypeError:
         listed = []
-    if not listed or not all(isinstance(each, Demand) for each in listed):
+    if not listed or not all(isinstance(demand, Demand) for demand in listed):
         raise UsageError(f"demands must be one or more fiar.Demand, not {demands!r:.80}")
     return tuple(sorted(set(listed)))
 

@@ -12,7 +12,7 @@ import torch.distributed._symmetric_memory as symmetric_memory
 
 from fiar.backends.base import Site
 from fiar.cluster.deadline import STEP_GRACE_S
-from fiar.cluster.minder import minded
+from fiar.cluster.gil_watchdog import watched
 from fiar.cluster.topology import most_ranks_on_a_gpu
 from fiar.errors import SetupError
 
@@ -47,11 +47,11 @@ def rendezvous(memory: torch.Tensor, site: Site) -> Any:
 
 @contextmanager
 def exchanging(site: Site, backend: str, count: int = 1) -> Iterator[None]:
-    """For `count` of torch's rendezvous. Votes first: torch would wait for a rank that failed."""
+    """For `count` of torch's rendezvous. A barrier comes first, as torch's has no error path."""
     global _rendezvous_count  # noqa: PLW0603
     device_name = site.places[site.council.rank].host, site.device.index
-    ballots = site.council.gather((_rendezvous_count, device_name), "the allocation")
-    counts, device_names = zip(*ballots, strict=True)
+    everyone = site.council.gather((_rendezvous_count, device_name), "the allocation")
+    counts, device_names = zip(*everyone, strict=True)
     release = tuple(map(int, torch.__version__.split(".")[:2]))
     if len(set(counts)) > 1 and release < _FIRST_TO_COUNT_BY_GROUP:
         raise SetupError(
@@ -68,10 +68,10 @@ def exchanging(site: Site, backend: str, count: int = 1) -> Iterator[None]:
 @contextmanager
 def _with_deadline(site: Site, backend: str) -> Iterator[None]:
     """Ranks wait for one that fails inside the exchange, and hold Python's lock meanwhile: on the
-    store, or for a file descriptor. They must give up while that one is waiting for their vote."""
+    store, or for a file descriptor. They must give up while that one awaits their status."""
     wait_s = min(site.council.timeout_s / 2, _LONGEST_EXCHANGE_S)
     kill_s, rank = site.council.timeout_s + STEP_GRACE_S, site.council.rank
-    last_words = (
+    kill_message = (
         f"fiar.errors.SetupError: the allocation of {backend} did not end within {kill_s:g} s: "
         f"rank {rank} on {site.places[rank].host} is frozen in torch's exchange of handles, and is "
         "killed. Restart every rank, and name another backend if it happens again"
@@ -80,14 +80,14 @@ def _with_deadline(site: Site, backend: str) -> Iterator[None]:
     usual, start_s = store.timeout, time.monotonic()  # type: ignore[attr-defined]
     store.set_timeout(timedelta(seconds=wait_s))
     try:
-        with minded(_socket_path(), wait_s, kill_s, last_words):
+        with watched(_socket_path(), wait_s, kill_s, kill_message):
             yield
     except RuntimeError as error:
         if _NO_DESCRIPTOR not in str(error) or time.monotonic() - start_s < wait_s:
             raise
         raise SetupError(
             f"no file descriptor came within {wait_s:g} s in torch's exchange of handles",
-            remedy="Mend the other ranks' errors, and give a host's ranks one TMPDIR",
+            remedy="Fix the other ranks' errors, and give a host's ranks one TMPDIR",
         ) from error
     finally:
         store.set_timeout(usual)

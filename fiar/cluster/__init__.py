@@ -1,1 +1,1 @@
-"""Launchers, votes and topology: how ranks find each other and agree."""
+"""Launchers, the store and topology: how ranks find each other and agree."""

@@ -88,9 +88,9 @@ def join(
     council = Council(store, rank, size, timeout_s)
     with council.phase("fiar.init()"):
         default_rank = dist.get_rank() if dist.is_initialized() else None
-        ballot = locate(local, timeout_s), default_rank, secrets.token_hex(8)
-        ballots = council.gather(ballot, "fiar.init()")
-        places, default_ranks, names = zip(*ballots, strict=True)
+        own = locate(local, timeout_s), default_rank, secrets.token_hex(8)
+        everyone = council.gather(own, "fiar.init()")
+        places, default_ranks, names = zip(*everyone, strict=True)
         if len({place.machine for place in places}) > 1:
             network.choose_gloo_interface()
     # NCCL refuses ranks that share a GPU.
@@ -101,7 +101,7 @@ def join(
         "store": dist.PrefixStore(names[0], store),
         "timeout": timedelta(seconds=timeout_s),
     }
-    is_default = all(each is None for each in default_ranks)
+    is_default = all(number is None for number in default_ranks)
     group = None
     try:
         with council.phase("the creation of the process group"):
@@ -136,7 +136,7 @@ def _make_further_group(
     """dist.new_group takes only ranks of the default group, and a communicator may have others."""
     make: Any = distributed_c10d._new_process_group_helper
     group, _ = make(len(default_ranks), rank, [], libraries, group_name=f"fiar-{name}", **options)
-    ranks = {each: index for index, each in enumerate(default_ranks) if each is not None}
+    ranks = {number: index for index, number in enumerate(default_ranks) if number is not None}
     if default_ranks[rank] is not None:
         ranks[default_ranks[rank]] = rank
     distributed_c10d._world.pg_group_ranks[group] = ranks

@@ -1,20 +1,22 @@
-"""Votes among the ranks of a group, through its key-value store.
+"""All-gathers of values and errors among the ranks of a group, through its key-value store.
 
 A store needs no GPU and no working collective, and unlike a barrier it shows who is missing.
 """
 
 import json
+import os
 import pickle
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from typing import Any, TypeVar
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
 
+import psutil
 import torch.distributed as dist
 
 from fiar.cluster.deadline import call_with_deadline, poll
-from fiar.cluster.processes import Process
 from fiar.errors import FiarError, SetupError, name_ranks
 
 Value = TypeVar("Value")
@@ -35,13 +37,39 @@ class Vetoed(SetupError):
 
 
 class Abandoned(SetupError):
-    """`ranks` are missing, so no further vote can be held."""
+    """`ranks` are missing, so no further all-gather can complete."""
 
     def __init__(
         self, message: str, ranks: Iterable[int] = (), *, remedy: str | None = None
     ) -> None:
         super().__init__(message, remedy=remedy)
         self.ranks = sorted(ranks)
+
+
+class Process(NamedTuple):
+    """Tells whether a rank on the same host has died, which needs no timeout."""
+
+    boot_id: str  # empty where /proc does not say
+    pid_namespace: str
+    pid: int
+
+    @classmethod
+    def current(cls) -> "Process":
+        with suppress(OSError):
+            if os.readlink("/proc/self") == str(os.getpid()):  # else /proc is another namespace's
+                boot_id = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+                return cls(boot_id, os.readlink("/proc/self/ns/pid"), os.getpid())
+        return cls("", "", os.getpid())
+
+    def sees_dead(self, other: "Process") -> bool:
+        if not self.boot_id or self[:2] != other[:2]:
+            return False
+        try:
+            os.kill(other.pid, 0)  # psutil alone would take one that /proc hides for dead
+            status = psutil.Process(other.pid).status()
+        except (OSError, psutil.Error) as error:
+            return isinstance(error, ProcessLookupError)
+        return status in (psutil.STATUS_ZOMBIE, psutil.STATUS_DEAD)  # as yet unreaped
 
 
 class Council:
@@ -72,9 +100,9 @@ class Council:
 
     @contextmanager
     def phase(self, purpose: str) -> Iterator[None]:
-        """Ends in a vote: if the body raises on any rank, Vetoed is raised on all.
+        """Propagates errors: if the body raises on any rank, Vetoed is raised on all.
 
-        The body may gather. A rank that fails casts its veto in whichever round comes next.
+        The body may gather. A rank that fails sends its error in whichever round comes next.
         """
         try:
             yield
@@ -85,7 +113,7 @@ class Council:
             self._round(None, str(error) if known else f"{type(error).__name__}: {error}", purpose)
         self._round(None, None, purpose)
 
-    def unanimous_veto(self, reason: str) -> Vetoed:
+    def failure_on_all_ranks(self, reason: str) -> Vetoed:
         """For a failure that every rank knows of already."""
         return Vetoed(reason, dict.fromkeys(range(self.size), reason))
 
@@ -93,34 +121,34 @@ class Council:
         everyone = self.gather({name: str(value) for name, value in settings.items()})
         differences = []
         # Ranks with different versions of fiar may not even have the same settings.
-        for name in dict.fromkeys(name for each in everyone for name in each):
-            values = {rank: each.get(name, "unset") for rank, each in enumerate(everyone)}
+        for name in dict.fromkeys(name for own in everyone for name in own):
+            values = {rank: own.get(name, "unset") for rank, own in enumerate(everyone)}
             if len(set(values.values())) > 1:
                 differences.append(f"{name}: {describe_by_rank(values)}")
         if differences:
             raise SetupError("the ranks disagree on " + "; and on ".join(differences))
 
     def roll_call(self, wait_s: float) -> list[int] | None:
-        """After a failure: the ranks that do not answer, or None if the store is out of reach."""
+        """A monitored barrier after a failure: the missing ranks, or None if the store is lost."""
         self._allow(wait_s)
         try:
-            self._ask(self.store.set, "roll/open", "")
-            absent, _ = self._meet("roll", b"", wait_s)
+            self._ask(self.store.set, "barrier/open", "")
+            absent, _ = self._barrier("barrier", b"", wait_s)
         except Abandoned:
             return self._dead() or None
         with suppress(Abandoned):
-            self._hold_store_open("roll", self.size - len(absent))
+            self._hold_store_open("barrier", self.size - len(absent))
         return absent
 
     def is_roll_call_open(self) -> bool:
         """Raises Abandoned if the store is out of reach."""
         self._allow(0)
-        return self._ask(self.store.check, ["roll/open"])
+        return self._ask(self.store.check, ["barrier/open"])
 
     def _round(
         self,
         value: Any,
-        veto: str | None,
+        error_text: str | None,
         purpose: str,
         meanwhile: Callable[[], object] | None = None,
     ) -> list[Any]:
@@ -128,42 +156,44 @@ class Council:
             raise self._abandoned
         self._rounds += 1
         try:
-            ballots = self._cast((value, veto, self._process), purpose, meanwhile)
+            statuses = self._exchange((value, error_text, self._process), purpose, meanwhile)
         except Abandoned as error:
             self._abandoned = error
             raise
-        values, vetoes, self._processes = map(list, zip(*ballots, strict=True))
-        if reasons := {rank: text for rank, text in enumerate(vetoes) if text is not None}:
-            message = vetoes[0] if len(set(vetoes)) == 1 else describe_by_rank(reasons)
+        values, errors, self._processes = map(list, zip(*statuses, strict=True))
+        if reasons := {rank: text for rank, text in enumerate(errors) if text is not None}:
+            message = errors[0] if len(set(errors)) == 1 else describe_by_rank(reasons)
             raise Vetoed(message, reasons, purpose)
         return values
 
-    def _cast(self, ballot: Any, purpose: str, meanwhile: Callable[[], object] | None) -> list[Any]:
+    def _exchange(
+        self, status: Any, purpose: str, meanwhile: Callable[[], object] | None
+    ) -> list[Any]:
         name = str(self._rounds)
         self._allow(self.timeout_s)
-        absent, waited_s = self._meet(name, pickle.dumps(ballot), self.timeout_s, meanwhile)
+        absent, waited_s = self._barrier(name, pickle.dumps(status), self.timeout_s, meanwhile)
         if absent:
             cause = ""
             with suppress(Abandoned):
-                cause = self._describe_vetoes(name, absent)
+                cause = self._describe_errors(name, absent)
                 self._hold_store_open(name, self.size - len(absent))
             what = f"died before {purpose}"
             if waited_s is not None:
                 what = f"did not reach {purpose} within {waited_s:g} s"
             raise Abandoned(f"{name_ranks(absent)} {what}{cause}", absent, remedy=_REMEDY)
-        ballots = self._ask(self.store.multi_get, self._keys(name))
+        statuses = self._ask(self.store.multi_get, self._keys(name))
         if self._hold_store_open(name, self.size):
             self._ask(self._erase_rounds)
-        return [pickle.loads(each) for each in ballots]
+        return [pickle.loads(status) for status in statuses]
 
-    def _describe_vetoes(self, name: str, absent: list[int]) -> str:
+    def _describe_errors(self, name: str, absent: list[int]) -> str:
         """Healthy ranks can be stuck in a library's own exchange, waiting for one that failed."""
         keys = {rank: key for rank, key in enumerate(self._keys(name)) if rank not in absent}
-        ballots = map(pickle.loads, self._ask(self.store.multi_get, list(keys.values())))
-        vetoes = {rank: veto for rank, (_, veto, _) in zip(keys, ballots, strict=True) if veto}
-        return f", perhaps because of this failure: {describe_by_rank(vetoes)}" if vetoes else ""
+        statuses = map(pickle.loads, self._ask(self.store.multi_get, list(keys.values())))
+        errors = {rank: text for rank, (_, text, _) in zip(keys, statuses, strict=True) if text}
+        return f", perhaps because of this failure: {describe_by_rank(errors)}" if errors else ""
 
-    def _meet(
+    def _barrier(
         self, name: str, entry: bytes, wait_s: float, meanwhile: Callable[[], object] | None = None
     ) -> tuple[list[int], float | None]:
         """Who is absent, and how long they were waited for: None if they are dead.
@@ -192,7 +222,7 @@ class Council:
         return json.loads(self._ask(self.store.compare_set, verdict_key, "", json.dumps(verdict)))
 
     def _dead(self) -> list[int]:
-        return [rank for rank, each in enumerate(self._processes) if self._process.sees_dead(each)]
+        return [rank for rank, peer in enumerate(self._processes) if self._process.sees_dead(peer)]
 
     def _keys(self, name: str) -> list[str]:
         return [f"{name}/{rank}" for rank in range(self.size)]

@@ -1,4 +1,4 @@
-"""Where ranks post their heartbeats: one slot a rank, written over each time."""
+"""Where ranks post their heartbeats: one slot per rank, written over each time."""
 
 import secrets
 import shutil
@@ -55,12 +55,12 @@ class _StoreBoard(Board):
         self._store.set(self._keys[council.rank], "0 0")
 
     def exchange(self, own: Heartbeat) -> list[Heartbeat]:
-        # Put back only if it has worked: a TCPStore never mends a broken connection.
+        # Put back only if it has worked: a TCPStore never repairs a broken connection.
         store, self._store = self._store or self._council.store.clone(), None
         store.set(self._keys[self._council.rank], f"{own.beat} {own.launches}")
         slots = store.multi_get(self._keys)
         self._store = store
-        return [Heartbeat(*map(int, each.split())) for each in slots]
+        return [Heartbeat(*map(int, slot.split())) for slot in slots]
 
 
 class _FileBoard(Board):
@@ -71,7 +71,7 @@ class _FileBoard(Board):
     def __init__(self, council: Council, token: str, store_path: str) -> None:
         self._folder = Path(f"{store_path}.fiar-{token}").absolute()
         self._folder.mkdir(mode=0o700, exist_ok=True)
-        # A file a rank: over NFS, hosts that write to one page undo each other's bytes.
+        # A file per rank: over NFS, hosts that write to one page undo each other's bytes.
         self._files = [self._folder / str(rank) for rank in range(council.size)]
         self._own = self._files[council.rank]
         self._own.write_bytes(_SLOT.pack(*Heartbeat()))
@@ -79,7 +79,7 @@ class _FileBoard(Board):
     def exchange(self, own: Heartbeat) -> list[Heartbeat]:
         with self._own.open("r+b") as file:
             file.write(_SLOT.pack(*own))
-        everyone = [Heartbeat(*_SLOT.unpack(each.read_bytes())) for each in self._files]
-        if all(each.beat == CLOSED for each in everyone):
+        everyone = [Heartbeat(*_SLOT.unpack(file.read_bytes())) for file in self._files]
+        if all(heartbeat.beat == CLOSED for heartbeat in everyone):
             shutil.rmtree(self._folder, ignore_errors=True)
         return everyone

@@ -14,9 +14,8 @@ import pynvml
 import torch
 from cuda.bindings import driver as cuda
 
-from fiar.cluster.council import describe_by_rank
+from fiar.cluster.council import Process, describe_by_rank
 from fiar.cluster.deadline import STEP_GRACE_S, call_with_deadline
-from fiar.cluster.processes import Process
 from fiar.errors import SetupError
 
 IMEX_CHANNELS = Path("/dev/nvidia-caps-imex-channels")

@@ -17,7 +17,7 @@ _LONGEST_BEAT_S = 0.5
 
 
 @dataclass
-class _Sighting:
+class _PeerState:
     last: Heartbeat = field(default_factory=Heartbeat)
     silent_s: float = 0.0
     behind_s: float = 0.0  # with no launch of its own meanwhile
@@ -41,7 +41,7 @@ class Watchdog:
         self.launches = 0
         self.failure: PeerError | None = None
         self._council = council
-        self._seen = [_Sighting() for _ in range(council.size)]
+        self._seen = [_PeerState() for _ in range(council.size)]
         self._board = open_board(council)
         stopping = threading.Event()
         thread = threading.Thread(
@@ -70,10 +70,10 @@ class Watchdog:
                 continue
             # A long gap is this rank's own: the whole job may have been suspended.
             elapsed_s, then_s, lost_since_s = min(now_s - then_s, 2 * self._beat_s), now_s, None
-            for sighting, heartbeat in zip(self._seen, everyone, strict=True):
-                sighting.update(heartbeat, launches, elapsed_s)
+            for state, heartbeat in zip(self._seen, everyone, strict=True):
+                state.update(heartbeat, launches, elapsed_s)
             self._report_late_ranks(launches)
-        self._take_leave()
+        self._sign_off()
 
     def _gives_up(self, lost_s: float) -> bool:
         """Losing the board says something about a rank only if that rank hosts it."""
@@ -87,7 +87,7 @@ class Watchdog:
 
     def _report_late_ranks(self, launches: int) -> None:
         timeout_s = self._council.timeout_s
-        waits_s = [max(each.silent_s, each.behind_s) for each in self._seen]
+        waits_s = [max(peer.silent_s, peer.behind_s) for peer in self._seen]
         if max(waits_s) < timeout_s:
             return
         # Ranks that stopped together are first missed a beat or two apart.
@@ -100,7 +100,7 @@ class Watchdog:
             f"(launches: {counts}, against {launches} on rank {self._council.rank})",
         )
 
-    def _take_leave(self) -> None:
+    def _sign_off(self) -> None:
         """If the board goes with rank 0, that rank stays until the others have seen why."""
         before = self._exchange(CLOSED, 1.0)
         is_host = self._council.rank == 0 and self._board.goes_with_rank_0

@@ -1,1 +1,1 @@
-"""The choice among backends: votes, self-test, timing and the routing table."""
+"""The choice among backends: self-test, timing and the routing table."""

@@ -136,21 +136,23 @@ class Selector:
                 with steps.closing_on_failure(backend):
                     times[name] = self._measure(name, backend)
                 steps.close(backend)
-            except Vetoed as veto:
+            except Vetoed as failure:
                 # One rank's mishap makes the calls of the others fail, so all must blame a call.
-                if all(each.startswith(timing.FAILED_CALL) for each in veto.reasons.values()):
-                    self._passed_over[name] = str(veto)
+                if all(
+                    reason.startswith(timing.FAILED_CALL) for reason in failure.reasons.values()
+                ):
+                    self._passed_over[name] = str(failure)
                     self._failed_trial = self._failed_trial or name
                     continue
                 if self._site.council.rank == 0:
-                    logger.warning("fiar: going by the order: %s was not timed: %s", name, veto)
+                    logger.warning("fiar: going by the order: %s was not timed: %s", name, failure)
                 return self._in_order("order", [n for n in order if n not in self._passed_over])
         usable = _patterns_of([name for name in order if name not in self._passed_over])
         if usable and self._collective.can_rival_a_kernel:
             try:
                 times[COLLECTIVE] = self._measure(COLLECTIVE, None)
-            except Vetoed as veto:
-                self._passed_over[COLLECTIVE] = f"it could not be timed: {veto}"
+            except Vetoed as failure:
+                self._passed_over[COLLECTIVE] = f"it could not be timed: {failure}"
         bands = bands_by_time(times, self._settings.cutoff_or_default_bytes)
         return RoutingTable("timing", bands, usable)
 
@@ -162,7 +164,7 @@ class Selector:
         """Sets up each winner for the sizes that it wins. Where one fails, the next wins."""
         table = replace(table, own_patterns=self._settings.own_patterns)
         sized_for: dict[str, int] = {}
-        while name := next((each for each in table.winners() if each not in self._held), None):
+        while name := next((n for n in table.winners() if n not in self._held), None):
             sized_for[name] = table.largest_input_bytes(name)
             if backend := self._set_up(name, sized_for[name]):
                 self._held[name] = backend
@@ -188,16 +190,16 @@ class Selector:
         try:
             reason = self._peer_fault or why_not_after(self._failed_trial, name)
             if reason and name != HostBackend.name:
-                raise self._site.council.unanimous_veto(reason)
+                raise self._site.council.failure_on_all_ranks(reason)
             site = replace(self._site, settings=settings)
             return steps.set_up(BACKENDS[name], site, self._collective)
-        except Vetoed as veto:
+        except Vetoed as failure:
             if name == settings.backend:
-                raise SetupError(f"backend {name!r} is not usable: {veto}") from veto
-            if veto.purpose.startswith(steps.SELF_TEST):
+                raise SetupError(f"backend {name!r} is not usable: {failure}") from failure
+            if failure.purpose.startswith(steps.SELF_TEST):
                 self._failed_trial = self._failed_trial or name
             beside = f"beside {' and '.join(self._held)}, " if self._held else ""
-            self._passed_over[name] = f"{beside}{veto}"
+            self._passed_over[name] = f"{beside}{failure}"
             return None
 
     def _find_peer_fault(self) -> str | None:
@@ -210,8 +212,8 @@ class Selector:
         probe = partial(why_peer_stores_fail, site.council, site.places, site.device)
         try:
             return steps.run_step(site, "the test of peer access", probe)
-        except Vetoed as veto:
-            return f"the test of peer access failed: {veto}"
+        except Vetoed as failure:
+            return f"the test of peer access failed: {failure}"
 
 
 def why_not_after(failed: str | None, name: str) -> str | None:

@@ -26,9 +26,9 @@ def self_test(backend: Backend, collective: Collective) -> None:
 
 
 def _trials(backend: Backend) -> Iterator[tuple[Shape, Route]]:
-    """The smallest launch of each strategy at each declared width, and on a GPU one large one."""
+    """The smallest launch of each strategy at each hidden size, and on a GPU one large one."""
     demands = backend.site.settings.demands
-    for hidden, name in sorted({(each.hidden, each.dtype) for each in demands}):
+    for hidden, name in sorted({(demand.hidden, demand.dtype) for demand in demands}):
         for strategy in STRATEGIES:
             fitting = backend.capacity(name).tokens(strategy, hidden, name)
             counts = [*fitting[:1]]
@@ -48,12 +48,12 @@ def _try(backend: Backend, collective: Collective, shape: Shape, route: Route) -
     def part(rank: int) -> torch.Tensor:
         return (index // (rank + 1) + rank) % 3 - 1
 
-    x, residual = (each.to(device, shape.dtype) for each in (part(council.rank), index % 2))
+    x, residual = (values.to(device, shape.dtype) for values in (part(council.rank), index % 2))
     total, normed, residual_out = (torch.empty_like(x) for _ in range(3))
     norm = RmsNorm(x.new_full((shape.hidden,), 2.0), residual)
     # Another input for the second call, so that stale data shows.
     patterns = Pattern(Input(x), Sum()), Pattern(Input(-x), norm)
-    calls = [Call(each, route, backend, collective, False) for each in patterns]
+    calls = [Call(pattern, route, backend, collective, False) for pattern in patterns]
     council.gather(None, "the self-test")  # some kernels wait for their peers without limit
     calls[0].run(patterns[0], [total])
     calls[1].run(patterns[1], [normed, residual_out])

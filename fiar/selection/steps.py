@@ -68,9 +68,9 @@ def run_step(
     try:
         with site.council.phase(purpose):
             return outcome.result()
-    except Vetoed as veto:
+    except Vetoed as failure:
         if not is_build:
-            _require_working_devices(site, purpose, veto)
+            _require_working_devices(site, purpose, failure)
         raise
 
 
@@ -86,7 +86,7 @@ def run_trial(
     return result
 
 
-def _require_working_devices(site: Site, purpose: str, veto: Vetoed) -> None:
+def _require_working_devices(site: Site, purpose: str, failure: Vetoed) -> None:
     try:
         with site.council.phase(f"the end of {purpose}"):
             try:
@@ -95,7 +95,7 @@ def _require_working_devices(site: Site, purpose: str, veto: Vetoed) -> None:
                 raise SetupError("a kernel is still running") from None
     except Vetoed as lost:
         raise Stuck(
-            f"{purpose} failed ({veto}) and left a GPU unusable ({lost})", remedy=_REMEDY
+            f"{purpose} failed ({failure}) and left a GPU unusable ({lost})", remedy=_REMEDY
         ) from None
 
 

@@ -118,7 +118,7 @@ def bands_by_cutoff(cutoffs_bytes: Mapping[str, int]) -> dict[str, list[Band]]:
 
 def bands_by_time(times: Mapping[str, Times], cutoff_bytes: int) -> dict[str, list[Band]]:
     """From the candidates' times, in their order. A band ends midway to the next size."""
-    sizes = sorted({size for each in times.values() for _, size in each})
+    sizes = sorted({size for own in times.values() for _, size in own})
     edges = [*(math.isqrt(low * high) for low, high in pairwise(sizes)), cutoff_bytes]
     return {
         pattern: [

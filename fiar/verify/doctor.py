@@ -63,7 +63,7 @@ def diagnose(
         if council.rank == 0 and sys.stderr.isatty():
             print(f"Trying {name}, which may have to compile first", file=sys.stderr)
         if reason := why_not_after(failed, name):
-            verdicts[name] = _unusable(name, council.unanimous_veto(reason), council.size)
+            verdicts[name] = _unusable(name, council.failure_on_all_ranks(reason), council.size)
         else:
             verdicts[name] = _try_backend(name, group, device, council)
         failed = failed or (name if verdicts[name]["failed_self_test"] else None)
@@ -100,24 +100,28 @@ def _try_backend(
             if not bool((total == council.size).all()):
                 raise SetupError("its self-test gave a wrong result")
     except SetupError as error:
-        veto = error if isinstance(error, Vetoed) else error.__cause__
-        if not isinstance(veto, Vetoed):
+        failure = error if isinstance(error, Vetoed) else error.__cause__
+        if not isinstance(failure, Vetoed):
             raise
-        return _unusable(name, veto, council.size)
+        return _unusable(name, failure, council.size)
     reason = "it was set up, and summed correctly"
     passed = {"usable": True, "failed_self_test": False, "multicast": multicast}
     return {"name": name, **passed, "reason": reason, "remedy": None}
 
 
-def _unusable(name: str, veto: Vetoed, world_size: int) -> dict[str, Any]:
-    failed = {"usable": False, "failed_self_test": "self-test" in veto.purpose, "multicast": False}
-    return {"name": name, **failed, **explain(veto, world_size)}
+def _unusable(name: str, failure: Vetoed, world_size: int) -> dict[str, Any]:
+    failed = {
+        "usable": False,
+        "failed_self_test": "self-test" in failure.purpose,
+        "multicast": False,
+    }
+    return {"name": name, **failed, **explain(failure, world_size)}
 
 
-def explain(veto: Vetoed, world_size: int) -> dict[str, str]:
-    """Parts the reasons for a veto from their remedies."""
+def explain(failure: Vetoed, world_size: int) -> dict[str, str]:
+    """Parts the reasons for a failure from their remedies."""
     reasons, remedies = {}, []
-    for rank, text in veto.reasons.items():
+    for rank, text in failure.reasons.items():
         own = _ADVICE.search(text)
         usual = next(advice for pattern, advice in _USUAL_ADVICE if re.search(pattern, text))
         reasons[rank] = text[: own.start()] if own else text

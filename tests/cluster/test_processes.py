@@ -7,7 +7,7 @@ import subprocess
 import psutil
 import pytest
 
-from fiar.cluster.processes import Process
+from fiar.cluster.council import Process
 
 HERE = Process.current()
 

@@ -19,7 +19,7 @@ from fiar.backends import symmetric
 from fiar.backends.cuda import CudaBackend
 from fiar.backends.flashinfer import import_flashinfer
 from fiar.backends.host import HostBackend
-from fiar.cluster import bootstrap, fabric, minder, topology
+from fiar.cluster import bootstrap, fabric, gil_watchdog, topology
 from fiar.cluster.council import Council
 from fiar.cluster.topology import InstalledGpu, Place
 from fiar.selection import steps
@@ -226,7 +226,7 @@ def one_rank_freezes_in_the_driver(group, log):
     os.dup2(os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND), 2)
     with (
         mock.patch.object(symmetric, "STEP_GRACE_S", -4),
-        mock.patch.object(minder, "_KILL_GRACE_S", 1),
+        mock.patch.object(gil_watchdog, "_KILL_GRACE_S", 1),
     ):
         return outcome_of_exchange(group, exchange)
 

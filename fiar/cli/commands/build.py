@@ -76,16 +76,16 @@ def command(
                     "tp": world_size,
                     "capability": f"{major}.{minor}",
                     "path": str(paths[0]),
-                    "paths": [str(each) for each in paths],
+                    "paths": [str(library) for library in paths],
                 }
             )
     if as_json:
         print_json(built)
         return
-    for each in built:
-        target = f" for TP{each['tp']} on {each['capability']}" if each["tp"] else ""
-        more = f" and {len(each['paths']) - 1} more" if each["tp"] else ""
-        click.echo(printable(f"{each['kernel']}{target}: {each['path']}{more}"))
+    for entry in built:
+        target = f" for TP{entry['tp']} on {entry['capability']}" if entry["tp"] else ""
+        more = f" and {len(entry['paths']) - 1} more" if entry["tp"] else ""
+        click.echo(printable(f"{entry['kernel']}{target}: {entry['path']}{more}"))
 
 
 def _local_capabilities() -> tuple[tuple[int, int], ...]:

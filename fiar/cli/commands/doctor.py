@@ -55,13 +55,13 @@ def _print_for_people(report: dict[str, Any]) -> None:
     ranks, disagreements = report["ranks"], report["disagreements"]
     titles = {name: _TITLES.get(name, name) for name in ranks[0]["versions"]}
     rows = []
-    for each in ranks:
+    for entry in ranks:
         versions = [
-            (each["versions"].get(name) or "none")
-            + " *" * (each["rank"] in disagreements.get(name, ()))
+            (entry["versions"].get(name) or "none")
+            + " *" * (entry["rank"] in disagreements.get(name, ()))
             for name in titles
         ]
-        rows.append([each["rank"], each["host"], *_gpu_cells(each["gpu"]), *versions])
+        rows.append([entry["rank"], entry["host"], *_gpu_cells(entry["gpu"]), *versions])
     print_table(["rank", "host", "GPU", "NVLink domain", *titles.values()], rows)
     for name, odd in disagreements.items():
         click.echo(f"* {titles[name]} differs on {name_ranks(odd)}")

@@ -22,24 +22,24 @@ _STDERR = 2
 
 
 @contextmanager
-def minded(socket_path: str, wake_s: float, kill_s: float, last_words: str) -> Iterator[None]:
+def watched(socket_path: str, wake_s: float, kill_s: float, kill_message: str) -> Iterator[None]:
     """From `wake_s` on, a wait on this process's datagram socket gets an empty message.
 
-    If Python cannot run at `kill_s`, `last_words` go to stderr and the process is killed.
+    If Python cannot run at `kill_s`, `kill_message` go to stderr and the process is killed.
     """
-    minder = _start(os.getpid(), socket_path, wake_s, kill_s + _KILL_GRACE_S, last_words)
-    if minder is None:
+    watchdog = _start(os.getpid(), socket_path, wake_s, kill_s + _KILL_GRACE_S, kill_message)
+    if watchdog is None:
         yield
         return
-    with minder:
-        reprieve = threading.Timer(kill_s, minder.kill)
-        reprieve.daemon = True
+    with watchdog:
+        disarm = threading.Timer(kill_s, watchdog.kill)
+        disarm.daemon = True
         try:
-            reprieve.start()
+            disarm.start()
             yield
         finally:
-            reprieve.cancel()
-            minder.kill()
+            disarm.cancel()
+            watchdog.kill()
 
 
 def _start(*arguments: object) -> subprocess.Popen[bytes] | None:
@@ -56,7 +56,7 @@ def _start(*arguments: object) -> subprocess.Popen[bytes] | None:
         return None
 
 
-def _mind(pid: int, socket_path: str, wake_s: float, kill_s: float, last_words: str) -> None:
+def _watch(pid: int, socket_path: str, wake_s: float, kill_s: float, kill_message: str) -> None:
     def has_ended(wait_s: float) -> bool:
         return bool(select.select([sys.stdin], [], [], max(wait_s, 0))[0]) or os.getppid() != pid
 
@@ -73,7 +73,7 @@ def _mind(pid: int, socket_path: str, wake_s: float, kill_s: float, last_words: 
                 left_s -= _RETRY_S
     with suppress(OSError):
         if select.select([], [_STDERR], [], _LOG_WAIT_S)[1]:  # a full pipe must not stay the kill
-            os.write(_STDERR, f"{last_words}\n".encode())
+            os.write(_STDERR, f"{kill_message}\n".encode())
     if not has_ended(0):  # else the number may be another process's by now
         os.kill(pid, signal.SIGKILL)  # a handler for any other signal would need Python's lock
 
@@ -86,4 +86,4 @@ def _is_stopped(pid: int) -> bool:
 
 
 if __name__ == "__main__":
-    _mind(int(sys.argv[1]), sys.argv[2], float(sys.argv[3]), float(sys.argv[4]), sys.argv[5])
+    _watch(int(sys.argv[1]), sys.argv[2], float(sys.argv[3]), float(sys.argv[4]), sys.argv[5])

@@ -1,4 +1,4 @@
-"""The minder kills a process that is frozen, and no other."""
+"""The watchdog process kills a process that is frozen, and no other."""
 
 import os
 import signal
@@ -10,15 +10,15 @@ from contextlib import contextmanager
 import psutil
 import pytest
 
-from fiar.cluster import minder
+from fiar.cluster import gil_watchdog
 from fiar.cluster.deadline import poll
 
 # Loads the one file, to be spared the import of torch.
 PROGRAM = """
 import ctypes, os, runpy, signal, time
-minded = runpy.run_path({file!r})["minded"]
-minded.__wrapped__.__globals__["_KILL_GRACE_S"] = 0.7
-with minded({path!r}, 0, 0.1, "last words"):
+watched = runpy.run_path({file!r})["watched"]
+watched.__wrapped__.__globals__["_KILL_GRACE_S"] = 0.7
+with watched({path!r}, 0, 0.1, "last words"):
     {body}
 """
 FREEZE = "ctypes.PyDLL(None).sleep(60)"
@@ -26,7 +26,7 @@ FREEZE = "ctypes.PyDLL(None).sleep(60)"
 
 @contextmanager
 def running(body, folder):
-    program = PROGRAM.format(file=minder.__file__, path=f"{folder}/none", body=body)
+    program = PROGRAM.format(file=gil_watchdog.__file__, path=f"{folder}/none", body=body)
     with subprocess.Popen([sys.executable, "-c", program], stderr=subprocess.PIPE) as process:
         try:
             yield process
@@ -44,9 +44,11 @@ def running(body, folder):
     ],
     ids=["frozen", "Python runs", "ends abruptly"],
 )
-def test_only_a_frozen_process_is_killed_and_no_minder_is_left(tmp_path, body, status, log):
+def test_only_a_frozen_process_is_killed_and_no_watchdog_is_left(tmp_path, body, status, log):
     with running(body, tmp_path) as process:
-        _, written = process.communicate(timeout=30)  # which waits for the minder's stderr too
+        _, written = process.communicate(
+            timeout=30
+        )  # which waits for the gil_watchdog's stderr too
     assert (process.returncode, written) == (status, log)
 
 
@@ -68,5 +70,5 @@ def test_a_suspended_process_is_not_taken_for_frozen(tmp_path):
 @pytest.mark.parametrize(("name", "value"), [("executable", None), ("frozen", True)])
 def test_a_program_with_no_interpreter_goes_on_with_a_warning(monkeypatch, caplog, name, value):
     monkeypatch.setattr(sys, name, value, raising=False)
-    with minder.minded("unused", 600, 600, ""):
+    with gil_watchdog.watched("unused", 600, 600, ""):
         assert "has no deadline: cannot start Python" in caplog.text

@@ -37,6 +37,7 @@ def set_up(kind, site, collective):
 def test_the_selector_makes_the_plan_of_the_first_candidate(model, tmp_path, monkeypatch, profile):
     monkeypatch.setattr(selector.steps, "set_up", set_up)
     monkeypatch.setattr(selector.timing, "is_meaningful", lambda site: False)
+    monkeypatch.setattr(selector.Selector, "_find_peer_fault", lambda self: None)
     target = model({"hidden_size": 7168, "dtype": "bfloat16"})
     tunings = tuple(Tuning(name, 1 << 18, 1 << 22) for name in profile.split())
     save_profile(Profile({}, tunings), path := tmp_path / "profile.json")

@@ -27,21 +27,25 @@ from fiar.backends.settings import (
 from fiar.backends.streams import StreamOrder, is_capturing
 from fiar.backends.tags import different_call
 from fiar.calls.call import Call
+from fiar.calls.halves import route_half
 from fiar.calls.runner import Runner
-from fiar.calls.wrappers import is_wrapper
+from fiar.calls.wrappers import is_wrapper, refuse_dtensor
 from fiar.capacity import Demand, Route, dtype_name
 from fiar.capacity.profile import load_profile
+from fiar.capacity.route import ROUTE_KINDS
 from fiar.capacity.units import require_timeout, whole_number
 from fiar.cluster.council import Abandoned, Council
 from fiar.cluster.profile import require_topology
 from fiar.cluster.topology import locate
+from fiar.epilogues.all_gather import Joined, Shard, gather_along
 from fiar.epilogues.fp8_static import FP8Static
 from fiar.epilogues.operand import Shape, one_float, require_tensor
 from fiar.epilogues.pattern import Pattern, example_pattern, require_pattern_name
 from fiar.epilogues.plain import Sum
+from fiar.epilogues.reduce_scatter import Shares
 from fiar.epilogues.rmsnorm import RmsNorm
 from fiar.epilogues.scaling import FP8
-from fiar.epilogues.step import Epilogue, Prologue, Quantiser
+from fiar.epilogues.step import COLLECTIVES, Epilogue, Prologue, Quantiser
 from fiar.errors import PeerError, UsageError
 from fiar.ops import library, tracing
 from fiar.quant import Quantised
@@ -53,7 +57,7 @@ _SUM = Sum()
 
 
 class AllReduce:
-    """A sum over the ranks of `group`, alone or fused with the residual add and RMSNorm.
+    """A sum over the ranks of `group`, alone or fused with the norm, and its two halves.
 
     Every rank creates it with the same arguments, and makes the same calls in the same order. The
     workspace is sized once, for all `demands`; other shapes work too, by a slower route if need be.
@@ -247,10 +251,59 @@ class AllReduce:
         run = self._trace if is_dynamo_compiling() else self._runner.run
         return tuple(run(Pattern.of(x, epilogue), out, prefetch))
 
+    def reduce_scatter(self, x: Tensor) -> Tensor:
+        """This rank's share of the sum of `x`, with the dtypes and the bits of `all_reduce`.
+
+        `x` is [rows, ..., hidden]. Rank r gets the r-th run of rows: [rows / ranks, ..., hidden].
+        """
+        return self.all_reduce(Shares(x, self.world_size))
+
+    def reduce_scatter_rmsnorm(
+        self,
+        x: Tensor,
+        weight: Tensor,
+        residual: Tensor | None = None,
+        eps: float = 1e-6,
+        weight_bias: float = 0.0,
+        **options: Any,
+    ) -> tuple[Tensor, Tensor]:
+        """As `all_reduce_rmsnorm`, with its keywords, on this rank's share of the sum of `x`.
+
+        `x` is [rows, ..., hidden]. `residual` and both results are [rows / ranks, ..., hidden].
+        """
+        shares = Shares(x, self.world_size)
+        return self.all_reduce_rmsnorm(shares, weight, residual, eps, weight_bias, **options)
+
+    def reduce_scatter_rmsnorm_quant(self, x: Tensor, *arguments: Any, **options: Any) -> Quantised:
+        """As `all_reduce_rmsnorm_quant`, with its arguments, on this rank's share of the sum."""
+        return self.all_reduce_rmsnorm_quant(Shares(x, self.world_size), *arguments, **options)
+
+    def all_gather(self, x: Tensor, dim: int = 0) -> Tensor:
+        """The ranks' `x` joined along `dim`, as by torch.cat, and bit for bit.
+
+        `x` may have any dtype and any shape, which must be the same on all ranks.
+        """
+        refuse_dtensor("x", x)
+        run = self._trace if is_dynamo_compiling() else self._runner.run
+        joined = Joined(self.world_size)
+        return gather_along(
+            x, dim, self.world_size, lambda rows: run(Pattern(Shard(rows), joined), ())[0]
+        )
+
     def route(
         self, tokens: int, hidden: int, dtype: torch.dtype | str, pattern: str = "norm"
     ) -> Route:
-        """Where a call of this shape and pattern goes, and why."""
+        """Where a call goes whose `x` has this shape, and why.
+
+        `pattern` is an all-reduce's, or "reduce_scatter" or "all_gather".
+        """
+        if pattern in COLLECTIVES[1:]:
+            size = whole_number("tokens", tokens, 0), whole_number("hidden", hidden)
+            dtype = dtype if isinstance(dtype, torch.dtype) else getattr(torch, dtype_name(dtype))
+            x, ranks = torch.empty(size, dtype=dtype, device="meta"), self.world_size
+            gather = pattern == "all_gather"
+            half = Pattern(Shard(x), Joined(ranks)) if gather else Pattern(Shares(x, ranks), _SUM)
+            return route_half(half, self.implementations.values(), self._settings)
         require_pattern_name(pattern)
 
         def fuses(name: str) -> bool:
@@ -268,9 +321,15 @@ class AllReduce:
         backends = self.implementations.values() if self._backend else ()
         return max((b.capacity(dtype).usable_tokens(hidden, dtype) for b in backends), default=0)
 
-    def stats(self) -> dict[str, int]:
-        """Calls so far, by the kind of their route. A graph counts when captured, not replayed."""
-        return dict(self._runner.counts)
+    def stats(self, collective: str | None = None) -> dict[str, int]:
+        """Calls so far, by the kind of their route. A graph counts when captured, not replayed.
+
+        `collective` limits them to "all_reduce", "reduce_scatter" or "all_gather".
+        """
+        if collective not in (None, *COLLECTIVES):
+            raise UsageError(f"collective must be one of {COLLECTIVES}, not {collective!r:.60}")
+        names, counts = [collective] if collective else COLLECTIVES, self._runner.counts
+        return {kind: sum(counts[name, kind] for name in names) for kind in ROUTE_KINDS}
 
     def waited_s(self) -> list[float] | None:
         """How long this rank's calls, replayed ones too, have waited for each rank so far.
@@ -349,18 +408,21 @@ class AllReduce:
         return tracing.any_pattern(self.name, pattern, given, prefetch)
 
     def _prepare(self, pattern: Pattern) -> Call:
-        shape = pattern.shape
-        backends = self.implementations
-        route = self._selection.route(
-            shape.tokens,
-            shape.hidden,
-            shape.dtype,
-            pattern.name,
-            lambda n: backends[n].fuses(pattern),
-        )
+        shape, backends = pattern.shape, self.implementations
+        if pattern.collective == "all_reduce":
+            route = self._selection.route(
+                shape.tokens,
+                shape.hidden,
+                shape.dtype,
+                pattern.name,
+                lambda n: backends[n].fuses(pattern),
+            )
+        else:
+            route = route_half(pattern, backends.values(), self._settings)
         backend = backends.get(route.backend, self._backend)
         call = Call(pattern, route, backend, self._collective, self._settings.batch_invariant)
-        self._warn_once_if_slow(call)
+        if pattern.collective == "all_reduce":  # demands say nothing of the others
+            self._warn_once_if_slow(call)
         return call
 
     def _release(self) -> None:

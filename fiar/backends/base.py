@@ -118,5 +118,12 @@ class Backend(ABC):
         takers = (each for each in self.capacities if each.layout.takes(dtype))
         return next(takers, self.capacities[0])
 
+    def padding(self, pattern: Pattern) -> int:
+        """The elements that each row is extended by, for the kernels to take it."""
+        shape = pattern.shape
+        if pattern.collective == "all_gather":
+            return 0
+        return self.padded_hidden(shape.hidden, shape.dtype) - shape.hidden
+
     def padded_hidden(self, hidden: int, dtype: torch.dtype) -> int:
         return self.capacity(dtype).layout.row_bytes(hidden, dtype) // dtype.itemsize

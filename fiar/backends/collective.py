@@ -1,7 +1,7 @@
 """The plain collective: NCCL, gloo or the engine's own. It needs no workspace."""
 
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from typing import Any
 
@@ -11,6 +11,7 @@ import torch.distributed as dist
 from fiar.backends.base import Site
 from fiar.backends.streams import is_capturing
 from fiar.cluster.council import Abandoned
+from fiar.epilogues.all_gather import as_bytes
 from fiar.errors import PeerError, UsageError, name_ranks
 
 # Sums a tensor over the ranks. It may work in place, and may then return None.
@@ -36,12 +37,12 @@ class Collective:
         """gloo cannot, nor anything on the CPU, where `host` only copies within shared memory."""
         return self.device.type == "cuda" and bool(self.fallback or not self._on_host)
 
-    def require_capturable(self) -> None:
-        is_gloo = self._on_host and not self.fallback and self._site.council.size > 1
-        if is_gloo and is_capturing():
+    def require_capturable(self, collective: str) -> None:
+        is_gloo = self._on_host and not (self.fallback and collective != "all_gather")
+        if is_gloo and self._site.council.size > 1 and is_capturing():
             raise UsageError(
                 "x takes the collective route, and gloo cannot run during graph capture. "
-                "Declare this shape in demands, pass fallback=, or use an NCCL group"
+                "Declare this shape in demands, pass fallback= for a sum, or use an NCCL group"
             )
 
     def sum(self, x: torch.Tensor) -> torch.Tensor:
@@ -62,28 +63,49 @@ class Collective:
             copy=True,
             memory_format=torch.contiguous_format,
         )
+        if not self._in_rank_order:
+            with self._naming_absent_ranks():
+                options = self._with_deadline(dist.AllreduceOptions())
+                self._wait(self._site.group.allreduce([own], options))
+            return own.to(x.device, x.dtype)
+        first, *others = self.gather(own)
+        total = first.float()
+        for part in others:
+            total += part
+        return total.to(x.device, x.dtype)
+
+    def reduce_scatter(self, x: torch.Tensor) -> torch.Tensor:
+        """This rank's share of the rows of the sum of a dense `x`. It is read-only."""
+        council = self._site.council
+        if self._on_host or self._in_rank_order:
+            return self.sum(x).chunk(council.size)[council.rank]
+        share = torch.empty_like(x[: len(x) // council.size])
+        with self._naming_absent_ranks():
+            options = self._with_deadline(dist.ReduceScatterOptions())
+            self._wait(self._site.group._reduce_scatter_base(share, x, options))
+        return share
+
+    def gather(self, x: torch.Tensor) -> torch.Tensor:
+        """Every rank's dense `x`, stacked. As bytes, since NCCL and gloo lack some dtypes."""
+        ranks = self._site.council.size
+        if ranks == 1:
+            return x[None]
+        own = as_bytes(x).flatten().to("cpu" if self._on_host else x.device)
+        parts = own.new_empty(ranks * len(own))
+        with self._naming_absent_ranks():
+            options = self._with_deadline(torch._C._distributed_c10d.AllgatherOptions())
+            self._wait(self._site.group._allgather_base(parts, own, options))
+        return parts.to(x.device).view(x.dtype).view(ranks, *x.shape)
+
+    @contextmanager
+    def _naming_absent_ranks(self) -> Iterator[None]:
         try:
-            total = self._gather_and_add(own) if self._in_rank_order else self._reduce(own)
+            yield
         except torch.OutOfMemoryError:
             raise
         except RuntimeError as error:
             cause = str(error).strip().partition("\n")[0]
             raise name_absent_ranks(self._site, f"the collective failed: {cause}") from error
-        return total.to(x.device, x.dtype)
-
-    def _reduce(self, own: torch.Tensor) -> torch.Tensor:
-        options = self._with_deadline(dist.AllreduceOptions())
-        self._wait(self._site.group.allreduce([own], options))
-        return own
-
-    def _gather_and_add(self, own: torch.Tensor) -> torch.Tensor:
-        parts = [torch.empty_like(own) for _ in range(self._site.council.size)]
-        options = self._with_deadline(torch._C._distributed_c10d.AllgatherOptions())
-        self._wait(self._site.group.allgather([parts], [own], options))
-        total = parts[0].float()
-        for part in parts[1:]:
-            total += part
-        return total
 
     def _wait(self, work: dist.Work) -> None:
         """gloo tells only a failed rank's neighbours. The others must hear of the roll call, or

@@ -9,7 +9,7 @@ import torch
 from fiar.backends import symmetric
 from fiar.backends.base import Backend, Kernel, Site
 from fiar.backends.cuda_launcher import CudaLauncher, Mapping, initialise, workspace_bytes
-from fiar.backends.cuda_variants import build_ahead, load_launcher, unbuildable
+from fiar.backends.cuda_variants import build_ahead, kernel_dtype, load_launcher, unbuildable
 from fiar.backends.streams import is_capturing
 from fiar.backends.tags import Tag
 from fiar.capacity import CudaLayout, Launch
@@ -84,7 +84,7 @@ class CudaBackend(Backend):
 
     def fuses(self, pattern: Pattern) -> bool:
         # Without the sum nothing can run, so its bind must say what is missing.
-        is_missing = (pattern.name, pattern.shape.dtype) in self._unbuildable
+        is_missing = (pattern.name, kernel_dtype(pattern)) in self._unbuildable
         return self._launcher.fuses(pattern) and (pattern.name == "sum" or not is_missing)
 
     def bind(self, pattern: Pattern, launch: Launch) -> Kernel:
@@ -92,8 +92,8 @@ class CudaBackend(Backend):
 
     def announce(self, pattern: Pattern) -> None:
         """An empty or padded call has no launch that tells its shape, so a small sum does."""
-        shape, scratch = pattern.shape, self._scratch
-        if shape.tokens == 0 or self.padded_hidden(shape.hidden, shape.dtype) != shape.hidden:
+        if pattern.shape.tokens == 0 or self.padding(pattern):
+            scratch = self._scratch
             carrier = Pattern(Input(scratch), Sum()), Launch(slice(0, 1), "oneshot")
             self._launcher.bind(*carrier, Tag.of(pattern)).launch(scratch, scratch, None)
 

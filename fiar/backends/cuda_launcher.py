@@ -22,6 +22,7 @@ from fiar.errors import PeerError, name_ranks
 
 _CURRENT_STREAM = -1
 _NAMING_S = 1.0  # for the failed launch to name every absent rank
+_CUT_ANYWHERE = ("sum", "scatter+sum", "shard+gather")  # no step of these knows of rows
 _POLL_S = 0.05
 _BLOCK_VECTORS = 16 * WARP  # what a block of either strategy can hold
 
@@ -105,7 +106,7 @@ class CudaLauncher:
     def fuses(self, pattern: Pattern) -> bool:
         shape = pattern.shape
         row_vectors, rest = divmod(shape.hidden * shape.dtype.itemsize, VECTOR_BYTES)
-        return pattern.name == "sum" or (
+        return pattern.name in _CUT_ANYWHERE or (
             rest == 0
             and row_vectors <= self._room.max_cluster_blocks * _BLOCK_VECTORS
             and all(step.has_functor(shape) for step in pattern.steps)
@@ -114,12 +115,15 @@ class CudaLauncher:
     def bind(self, pattern: Pattern, launch: Launch, tag: Tag | None = None) -> Kernel:
         mapping, shape, words = self._mapping, pattern.shape, functor_words(pattern)
         row_vectors = shape.hidden * shape.dtype.itemsize // VECTOR_BYTES
+        strategy = launch.strategy
+        if pattern.collective == "all_gather":  # its rows are granules, and spread as two-shot's
+            row_vectors, strategy = WARP * len(mapping.peers), "twoshot"
         vectors = (launch.rows.stop - launch.rows.start) * row_vectors
-        if pattern.name == "sum":
-            row_vectors = min(vectors, 2 * _BLOCK_VECTORS)  # it can be cut anywhere
+        if pattern.name in _CUT_ANYWHERE:
+            row_vectors = min(vectors, 2 * _BLOCK_VECTORS)
         geometry = self._room.geometry(
             load_kernels(variant_of(pattern, *self._target)),
-            launch.strategy,
+            strategy,
             -(-vectors // row_vectors),
             row_vectors,
             any(step.reduces_rows for step in pattern.steps),

@@ -14,10 +14,15 @@ import torch
 from fiar.backends.native import functor_words
 from fiar.capacity import dtype_name
 from fiar.epilogues.operand import DTYPES, Shape
-from fiar.epilogues.pattern import Pattern, example_pattern, pattern_names
+from fiar.epilogues.pattern import Pattern, example_pattern, half_names, pattern_names
 from fiar.errors import SetupError
 from fiar.kernels import loader
 from fiar.kernels.toolchain import find_cuda_home
+
+
+def kernel_dtype(pattern: Pattern) -> torch.dtype:
+    """A gather only moves bits, so one build serves every dtype."""
+    return torch.float32 if pattern.collective == "all_gather" else pattern.shape.dtype
 
 
 def variant_of(
@@ -27,7 +32,7 @@ def variant_of(
         loader.Functor(f"{step.__module__.rpartition('.')[2]}.cuh", type(step).__name__, len(words))
         for step, words in zip(pattern.steps, functor_words(pattern), strict=True)
     )
-    dtype = dtype_name(pattern.shape.dtype)
+    dtype = dtype_name(kernel_dtype(pattern))
     return loader.Variant(world_size, capability, dtype, functors, simulated_wire_ns)
 
 
@@ -35,7 +40,7 @@ def build_ahead(
     world_size: int, capability: tuple[int, int], names: Collection[str], dtypes: Iterable[str]
 ) -> list[Path]:
     """The libraries of the patterns `names`, or of "all", and then the launcher's."""
-    names = pattern_names() if "all" in names else dict.fromkeys(names)
+    names = pattern_names() + half_names() if "all" in names else dict.fromkeys(names)
     variants = [
         _example_variant(name, getattr(torch, dtype), world_size, capability)
         for dtype in dict.fromkeys(dtypes)
@@ -43,7 +48,7 @@ def build_ahead(
     ]
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
         launcher = pool.submit(loader.build_launcher)
-        return [*pool.map(loader.build_variant, variants), launcher.result()]
+        return [*pool.map(loader.build_variant, dict.fromkeys(variants)), launcher.result()]
 
 
 def unbuildable(world_size: int, capability: tuple[int, int]) -> set[tuple[str, torch.dtype]]:
@@ -52,7 +57,7 @@ def unbuildable(world_size: int, capability: tuple[int, int]) -> set[tuple[str, 
         find_cuda_home()
         return set()
     missing = set()
-    for name, dtype in itertools.product(pattern_names(), DTYPES):
+    for name, dtype in itertools.product(pattern_names() + half_names(), DTYPES):
         try:
             loader.build_variant(_example_variant(name, dtype, world_size, capability))
         except SetupError:

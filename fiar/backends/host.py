@@ -17,6 +17,7 @@ from fiar.backends.base import Backend, Kernel, Site
 from fiar.backends.native import operand_rules
 from fiar.backends.tags import Tag, different_call
 from fiar.capacity import HostLayout, Launch
+from fiar.capacity.layouts import GRANULE_BYTES
 from fiar.cluster.topology import why_no_shared_memory
 from fiar.epilogues.pattern import Pattern
 from fiar.epilogues.rmsnorm import RmsNorm
@@ -24,6 +25,7 @@ from fiar.errors import PeerError, SetupError, name_ranks
 from fiar.kernels import loader
 
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32)  # as kernels/host.cc counts them
+_FUSED = ("sum", "norm", "scatter+sum", "scatter+norm", "shard+gather")
 _OUTCOMES = {  # as in kernels/host_protocol.h
     1: "died, or closed its AllReduce",
     2: "did not join the call within {timeout_s:g} s",
@@ -85,21 +87,29 @@ class HostBackend(Backend):
         return io.FileIO(path, "r+")
 
     def fuses(self, pattern: Pattern) -> bool:
-        return pattern.name in ("sum", "norm") and pattern.epilogue.has_functor(pattern.shape)
+        return pattern.name in _FUSED and pattern.epilogue.has_functor(pattern.shape)
 
     def bind(self, pattern: Pattern, launch: Launch) -> Kernel:
-        shape, norm = pattern.shape, pattern.epilogue
-        run = self._module.bind(
-            self._group,
-            operand_rules(pattern, launch.rows.start, vector_bytes=1),
-            launch.rows.stop - launch.rows.start,
-            shape.hidden,
-            Tag.of(pattern, launch).form,
-            _DTYPES.index(shape.dtype),
-            launch.strategy == "twoshot",
-            isinstance(norm, RmsNorm),
-            isinstance(norm, RmsNorm) and norm.weight.dtype == torch.float32,
-        )
+        shape, norm, rows = pattern.shape, pattern.epilogue, launch.rows
+        rules = operand_rules(pattern, rows.start, vector_bytes=1)
+        form, row_bytes = Tag.of(pattern, launch).form, shape.hidden * shape.dtype.itemsize
+        size_bytes = shape.tokens * row_bytes
+        if pattern.collective == "all_gather":
+            span = rows.start * GRANULE_BYTES, min(rows.stop * GRANULE_BYTES, size_bytes)
+            run = self._module.bind_gather(self._group, rules, *shape.size, form, row_bytes, *span)
+        else:
+            run = self._module.bind(
+                self._group,
+                rules,
+                rows.stop - rows.start,
+                shape.hidden,
+                form,
+                _DTYPES.index(shape.dtype),
+                launch.strategy == "twoshot",
+                size_bytes if pattern.collective == "reduce_scatter" else 0,
+                isinstance(norm, RmsNorm),
+                isinstance(norm, RmsNorm) and norm.weight.dtype == torch.float32,
+            )
 
         def checked(*arguments: object) -> bool:
             outcome = run(*arguments)

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from itertools import product
 from typing import NamedTuple
 
 import torch
@@ -9,10 +10,11 @@ import torch
 from fiar.capacity import Launch
 from fiar.cluster.council import describe_by_rank
 from fiar.epilogues.pattern import Pattern
+from fiar.epilogues.step import COLLECTIVES
 from fiar.errors import PeerError, name_ranks
 
 _DTYPES = sorted({kind for kind in vars(torch).values() if isinstance(kind, torch.dtype)}, key=str)
-_FORMS = [(dtype, strategy) for dtype in _DTYPES for strategy in (None, "oneshot", "twoshot")]
+_FORMS = [*product(COLLECTIVES, _DTYPES, (None, "oneshot", "twoshot"))]
 
 
 class Tag(NamedTuple):
@@ -20,18 +22,19 @@ class Tag(NamedTuple):
 
     tokens: int
     hidden: int
-    form: int  # the dtype and the strategy
+    form: int  # the collective, the dtype and the strategy
     end_row: int = 0  # of this launch, in a call that is cut into chunks
 
     @classmethod
     def of(cls, pattern: Pattern, launch: Launch | None = None) -> "Tag":
         shape = pattern.shape
-        form = _FORMS.index((shape.dtype, launch.strategy if launch else None))
+        form = _FORMS.index((pattern.collective, shape.dtype, launch.strategy if launch else None))
         return cls(shape.tokens, shape.hidden, form, launch.rows.stop if launch else 0)
 
     def describe(self, with_launch: bool) -> str:
-        dtype, strategy = _FORMS[self.form]
+        collective, dtype, strategy = _FORMS[self.form]
         call = f"{self.tokens}x{self.hidden} {str(dtype).removeprefix('torch.')}"
+        call = call if collective == "all_reduce" else f"{collective} of {call} per rank"
         return f"{call}, {strategy} up to row {self.end_row}" if with_launch else call
 
 

@@ -1,6 +1,7 @@
 """Carries out a route: launches, chunks, copies, and in torch whatever no kernel fuses."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -12,8 +13,10 @@ from fiar.backends.collective import Collective
 from fiar.backends.tags import Tag
 from fiar.calls.signature import Signature, dense_copy
 from fiar.capacity import Route
+from fiar.epilogues.all_gather import Shard
 from fiar.epilogues.pattern import Pattern
 from fiar.epilogues.plain import Input, Sum
+from fiar.epilogues.reduce_scatter import Shares
 from fiar.errors import UsageError
 
 
@@ -33,6 +36,7 @@ class Call:
     ) -> None:
         self.route, self.kind = route, route.kind
         self.shape, self.pattern_name = pattern.shape, pattern.name
+        self.counted_as = pattern.collective, route.kind
         self.tag = Tag.of(pattern)
         self.signature = Signature(pattern, collective.device)
         self.backend, self._collective = backend, collective
@@ -41,8 +45,7 @@ class Call:
         self._padding = 0
         self._kernels: list[Kernel] = []
         if backend and route.launches:
-            hidden = self.shape.hidden
-            self._padding = backend.padded_hidden(hidden, self.shape.dtype) - hidden
+            self._padding = backend.padding(pattern)
             if not self._padding and backend.fuses(pattern):
                 bound = [backend.bind(pattern, launch) for launch in route.launches]
                 self._kernels = [each for each in bound if each] if all(bound) else []
@@ -65,7 +68,7 @@ class Call:
             self.launch(*arguments, prefetch)
             return
         if self.kind == "collective":
-            self._collective.require_capturable()
+            self._collective.require_capturable(pattern.collective)
         with torch.inference_mode():  # the outputs may be inference tensors, and need no graph
             results = outputs
             if not is_dense:
@@ -88,19 +91,23 @@ class Call:
         if self._kernels:
             for kernel in self._kernels:
                 _require_taken(kernel.launch(*self.signature.inputs_of(pattern), *outputs, None))
-        elif not isinstance(prologue, Input):
+        elif isinstance(prologue, Shard):
+            _deliver(epilogue.reference(self._collective.gather(prologue.x), True), outputs)
+        elif not isinstance(prologue, Input | Shares):
             self._simply(pattern._replace(prologue=Input(prologue.reference())), outputs)
         elif quantiser:
             count = sum(each.is_output for each in epilogue.operands(self.shape))
             normed, *_ = self._simply(Pattern(prologue, epilogue), outputs[:count])
             _deliver(quantiser.reference(normed), outputs[count:])
         elif not isinstance(epilogue, Sum):
-            [total] = self._simply(Pattern(prologue, Sum()))
+            [total] = self._simply(pattern.plain)
             _deliver(epilogue.reference(total, self._invariant), outputs)
         elif self._padding:
             padded = functional.pad(prologue.x, (0, self._padding))
-            self._simply(Pattern(Input(padded), epilogue), [padded])
-            outputs[0].copy_(padded[..., : self.shape.hidden])
+            [total] = self._simply(Pattern(replace(prologue, x=padded), epilogue))
+            outputs[0].copy_(total[..., : self.shape.hidden])
+        elif isinstance(prologue, Shares):
+            outputs[0].copy_(self._collective.reduce_scatter(prologue.x))
         else:
             outputs[0].copy_(self._collective.sum(prologue.x))
 

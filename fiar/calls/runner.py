@@ -6,6 +6,7 @@ import weakref
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
 from functools import partial
+from itertools import product
 from typing import Any
 
 from torch import Tensor, is_grad_enabled, strided
@@ -17,6 +18,7 @@ from fiar.calls.call import Call
 from fiar.calls.wrappers import is_wrapper, unwrap
 from fiar.capacity.route import ROUTE_KINDS
 from fiar.epilogues.pattern import Pattern
+from fiar.epilogues.step import COLLECTIVES
 from fiar.errors import FiarError, PeerError, UsageError
 
 _MAX_CACHED_CALLS = 4096
@@ -39,7 +41,7 @@ class Runner:
         self._release: Callable[[], None] | None = release
         # Emptied on close, failure and fork, so a hit needs no check for any of them.
         self.calls: dict[Hashable, Call] = {}
-        self.counts = dict.fromkeys(ROUTE_KINDS, 0)
+        self.counts = dict.fromkeys(product(COLLECTIVES, ROUTE_KINDS), 0)
         self.closed = False
         self.failure: PeerError | None = None
         self.lock = threading.RLock()  # a signal handler runs on the thread that holds it
@@ -101,7 +103,7 @@ class Runner:
                 self._is_in_call = False
                 if self.closed:
                     self.close()
-            self.counts[call.kind] += 1
+            self.counts[call.counted_as] += 1
         _increment_version(written)
         return True
 

@@ -21,6 +21,7 @@ from fiar.errors import UsageError
 Strategy = Literal["oneshot", "twoshot"]
 
 VECTOR_BYTES = 16  # what one GPU thread moves at a time
+GRANULE_BYTES = 32 * VECTOR_BYTES  # and one warp
 # FlashInfer's MNNVL crossover, counted over all ranks' input.
 DEFAULT_ONESHOT_LIMIT_BYTES = MIB
 
@@ -55,6 +56,11 @@ class Layout(ABC):
     def oneshot_limit_bytes(self) -> int:
         """One-shot is preferred while all ranks' input together is no larger than this."""
         return DEFAULT_ONESHOT_LIMIT_BYTES
+
+    @property
+    def gather_slots(self) -> int:
+        """How many times its own size one rank's part of an all-gather takes in a buffer."""
+        return 1
 
     def takes(self, dtype: object) -> bool:
         return True
@@ -189,7 +195,11 @@ class CudaLayout(Layout):
     @property
     def _round_bytes(self) -> int:
         """One granule for each rank."""
-        return 32 * VECTOR_BYTES * self.world_size
+        return GRANULE_BYTES * self.world_size
+
+    @property
+    def gather_slots(self) -> int:
+        return 2 * self.world_size  # each has a second one, for words that look like the sentinel
 
     def required_bytes(self, strategy: Strategy, tokens: int, row_bytes: int) -> int:
         if strategy == "oneshot":

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fiar.epilogues.operand import Operand, Shape
-from fiar.epilogues.plain import Input
+from fiar.epilogues.plain import Input, Sum
 from fiar.epilogues.rmsnorm import RmsNorm
 from fiar.epilogues.step import STEPS, Epilogue, Prologue, Quantiser, Step
 from fiar.errors import UsageError
@@ -33,8 +33,17 @@ class Pattern(NamedTuple):
         return self.prologue.shape
 
     @property
+    def collective(self) -> str:
+        return self.prologue.collective
+
+    @property
+    def plain(self) -> "Pattern":
+        """Without all that follows the sum."""
+        return self if self.collective == "all_gather" else Pattern(self.prologue, Sum())
+
+    @property
     def name(self) -> str:
-        """One of `pattern_names()`."""
+        """One of `pattern_names()` or `half_names()`."""
         last = (self.quantiser or self.epilogue).name
         return last if isinstance(self.prologue, Input) else f"{self.prologue.name}+{last}"
 
@@ -73,18 +82,26 @@ def pattern_names() -> list[str]:
     return [*lasts, *(f"{first}+{last}" for first in firsts for last in lasts)]
 
 
+def half_names() -> list[str]:
+    """The patterns of reduce-scatter and of all-gather."""
+    lasts = [Sum.name, RmsNorm.name, *_names(Quantiser)]
+    return [*(f"scatter+{last}" for last in lasts), "shard+gather"]
+
+
 def require_pattern_name(name: str) -> None:
     if name not in pattern_names():
         raise UsageError(f"pattern must be one of {', '.join(pattern_names())}, not {name!r:.60}")
 
 
 def _names(kind: type) -> list[str]:
-    return [name for name, step in STEPS.items() if issubclass(step, kind)]
+    steps = (step for step in STEPS.values() if step.collective == "all_reduce")
+    return [step.name for step in steps if issubclass(step, kind)]
 
 
 def example_pattern(name: str, shape: Shape, device: torch.device, seed: int = 0) -> Pattern:
     """`seed` picks this rank's part of the sum. What follows the sum is the same for any seed."""
-    require_pattern_name(name)
+    if name not in half_names():
+        require_pattern_name(name)
 
     def example(step_name: str, seed: int) -> Any:
         generator = torch.Generator(device).manual_seed(seed)

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from fiar.epilogues.operand import Operand, Shape
 
+COLLECTIVES = ("all_reduce", "reduce_scatter", "all_gather")
 STEPS: dict[str, type["Step"]] = {}
 # Normally distributed fp32 values of the given size.
 Draw = Callable[..., Tensor]
@@ -21,6 +22,7 @@ class Step(ABC):
     """
 
     name: ClassVar[str]
+    collective: ClassVar[str] = "all_reduce"  # a call's is that of its prologue
     reduces_rows: ClassVar[bool] = False  # its functor needs a whole row in one cluster
 
     def __init_subclass__(cls) -> None:

@@ -34,28 +34,47 @@ void attach(int64_t group, int64_t memory, int file, int rank, int size, int64_t
                                buffer_bytes, timeout_s, spin, interrupted);
 }
 
-// Returns the function that makes calls of this shape. `dtype` counts bfloat16, float16, float32.
-// That gives an Outcome, or -1, having done nothing, if it cannot take its tensors as they are.
-ffi::Function bind(int64_t group, ffi::Array<ffi::Array<ffi::Any>> rules, int64_t tokens,
-                   int64_t hidden, int form, int dtype, bool twoshot, bool has_norm,
-                   bool weight_is_fp32) {
-  const Shape shape{uint64_t(tokens), uint64_t(hidden), uint64_t(form)};
-  const auto run = dtype == 0 ? all_reduce<BFloat16>
-                              : (dtype == 1 ? all_reduce<Float16> : all_reduce<Float32>);
-  const OperandReader reader({kDLCPU, 0}, rules);
+using Rules = ffi::Array<ffi::Array<ffi::Any>>;
 
+// The function gives an Outcome, or -1, having done nothing, if it cannot take its tensors as they are.
+template <typename Run>
+ffi::Function with_operands(const Rules& rules, Run run) {
+  const OperandReader reader({kDLCPU, 0}, rules);
   return ffi::Function::FromPacked([=](ffi::PackedArgs arguments, ffi::Any* result) {
-    Word at[kMaxWords];
-    *result = -1;
-    if (!reader.read(arguments.data(), at)) return;
-    // After x come the operands of RmsNorm, or the one of Sum.
-    const auto& [x, weight, residual, eps, weight_bias, out, residual_out] =
-        std::tie(at[0], at[1], at[2], at[3], at[4], at[5], at[6]);
+    Word words[kMaxWords];
+    *result = reader.read(arguments.data(), words) ? to_python(run(words)) : -1;
+  });
+}
+
+// Returns the function that makes calls of this shape. `dtype` counts bfloat16, float16, float32.
+// `share_bytes` is 0 but for a reduce-scatter.
+ffi::Function bind(int64_t group, Rules rules, int64_t tokens, int64_t hidden, int form, int dtype,
+                   bool twoshot, int64_t share_bytes, bool has_norm, bool weight_is_fp32) {
+  const Shape shape{uint64_t(tokens), uint64_t(hidden), uint64_t(form)};
+  return with_operands(rules, [=](const Word* words) {
+    // After the prologue's words come the operands of RmsNorm, or the one of Sum.
+    const Word *x = words, *at = words + (share_bytes ? 2 : 1);
+    const auto& [weight, residual, eps, weight_bias, out, residual_out] =
+        std::tie(at[0], at[1], at[2], at[3], at[4], at[5]);
     const Operands operands =
-        has_norm ? Operands{x.address, out.address, weight.address, residual.address,
+        has_norm ? Operands{x->address, out.address, weight.address, residual.address,
                             residual_out.address, eps.number, weight_bias.number, weight_is_fp32}
-                 : Operands{x.address, at[1].address};
-    *result = to_python(run(group_at(group), shape, twoshot, operands));
+                 : Operands{x->address, at[0].address};
+    const auto run = [&](auto element) {
+      using T = decltype(element);
+      return share_bytes ? reduce_scatter<T>(group_at(group), shape, share_bytes, operands)
+                         : all_reduce<T>(group_at(group), shape, twoshot, operands);
+    };
+    return dtype == 0 ? run(BFloat16{}) : (dtype == 1 ? run(Float16{}) : run(Float32{}));
+  });
+}
+
+ffi::Function bind_gather(int64_t group, Rules rules, int64_t tokens, int64_t hidden, int form,
+                          int64_t row_bytes, int64_t begin, int64_t end) {
+  const Shape shape{uint64_t(tokens), uint64_t(hidden), uint64_t(form)};
+  return with_operands(rules, [=](const Word* words) {  // Shard's two, and then Joined's
+    return all_gather(group_at(group), shape, row_bytes, begin, end,
+                      static_cast<const char*>(words[0].address), static_cast<char*>(words[2].address));
   });
 }
 
@@ -86,6 +105,7 @@ ffi::Array<int64_t> testimony(int64_t address, int rank) {
 
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(attach, fiar::attach);
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(bind, fiar::bind);
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(bind_gather, fiar::bind_gather);
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(compare_tags, fiar::compare_tags);
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(group_bytes, fiar::group_bytes);
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(set_timeout, fiar::set_timeout);

@@ -1,4 +1,4 @@
-// The CPU all-reduce + residual + RMSNorm. host_protocol.h states the protocol.
+// The CPU's collectives, with the residual add and RMSNorm. host_protocol.h states the protocol.
 #pragma once
 
 #include <algorithm>
@@ -102,6 +102,42 @@ Outcome all_reduce(Group& group, const Shape& shape, bool twoshot, Operands oper
   }
   if (operands.streams_out) end_streaming();
   return outcome;
+}
+
+// Rows of each rank's share, which start `share_bytes` apart in x.
+template <typename T>
+Outcome reduce_scatter(Group& group, const Shape& shape, size_t share_bytes, const Operands& operands) {
+  if (const Outcome outcome = group.verdict()) return outcome;
+  const size_t bytes = shape.tokens * shape.hidden * sizeof(typename T::Scalar);
+  const char* x = static_cast<const char*>(operands.x);
+  const void* inputs[kMaxRanks];
+  group.begin_step();
+  for (int rank = 0; rank < group.size; ++rank) {
+    const bool is_own = rank == group.rank;
+    if (!is_own) copy_bytes(group.buffer(group.rank) + rank * bytes, x + rank * share_bytes, bytes);
+    inputs[rank] = is_own ? x + rank * share_bytes : group.buffer(rank) + group.rank * bytes;
+  }
+  if (const Outcome outcome = group.meet_on(shape)) return outcome;
+  finish_rows<T>(operands, Addends<T, 0>{inputs, group.size}, 0, shape.tokens, shape.hidden);
+  return kDone;
+}
+
+// Bytes `begin` to `end` of each rank's x. A row of `out` has every rank's row.
+inline Outcome all_gather(Group& group, const Shape& shape, size_t row_bytes, size_t begin, size_t end,
+                          const char* x, char* out) {
+  if (const Outcome outcome = group.verdict()) return outcome;
+  group.begin_step();
+  std::memcpy(group.buffer(group.rank), x + begin, end - begin);
+  if (const Outcome outcome = group.meet_on(shape)) return outcome;
+  for (size_t offset = begin, bytes; offset < end; offset += bytes) {
+    const size_t row = offset / row_bytes, column = offset % row_bytes;
+    bytes = std::min(row_bytes - column, end - offset);
+    for (int rank = 0; rank < group.size; ++rank) {
+      const char* from = rank == group.rank ? x + offset : group.buffer(rank) + (offset - begin);
+      std::memcpy(out + (row * group.size + rank) * row_bytes + column, from, bytes);
+    }
+  }
+  return kDone;
 }
 
 }  // namespace fiar

@@ -4,6 +4,7 @@
 //   one-shot: a rank copies its input into its buffer, meets the others, and sums all the buffers.
 //   two-shot: after that meeting it sums only its share of the rows, in place; they meet again, and
 //             each reads the others' shares.
+//   reduce-scatter, all-gather: as one-shot, but a rank sums only its share, or only copies.
 //
 // Arrival. A meeting is one counter that only grows. Adding to it releases what the rank wrote, and
 // seeing it reach the target acquires what all wrote, on weakly ordered CPUs too.

@@ -13,6 +13,7 @@ from fiar.capacity.layouts import DEFAULT_ONESHOT_LIMIT_BYTES
 from fiar.cluster.council import Council
 from fiar.cluster.topology import locate, most_ranks_on_a_gpu
 from fiar.verify.cases import EPS, Case, is_exact, without_warnings
+from fiar.verify.halves import HalvesTrial
 from fiar.verify.slowest import find_slowest
 from fiar.verify.soak import run_soak
 
@@ -89,6 +90,8 @@ def _check_shape(
     exact = is_exact(ar, route)
     total = ar.all_reduce(x)
     out, residual_out = ar.all_reduce_rmsnorm(x, case.weight, case.residual, EPS)
+    halves = HalvesTrial(ar, -(-tokens // ar.world_size), hidden, x.dtype, seed)
+    halves.run()
     ar.check()
     time_us = 0.0
     if timed:
@@ -102,6 +105,7 @@ def _check_shape(
         time_us = (time.perf_counter() - start_s) * 1e6 / _TIMED_CALLS
         council.gather(None, "the timing")  # checking would take cores from ranks still timed
     wrong = case.wrong_sums(total, exact=exact) + case.wrong(out, residual_out, exact=exact)
+    wrong += halves.count_wrong()
     counts, times_us = zip(*council.gather((wrong, time_us), "the check"), strict=True)
     return {
         "tokens": tokens,

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 from contextlib import nullcontext
 from functools import partial
+from itertools import product
 from typing import Any
 
 import torch
@@ -19,11 +20,13 @@ from fiar.cluster.council import Council
 from fiar.epilogues.operand import Shape
 from fiar.epilogues.pattern import pattern_names
 from fiar.verify.cases import is_exact, without_warnings
+from fiar.verify.halves import HalvesTrial
 from fiar.verify.patterns import PatternCase
 from fiar.verify.trial import Trial
 
 _NORM_TOKENS = (1, 1, 2, 3, 4, 7, 9, 16, 56, 57, 256)
 _PATTERN_TOKENS = (2, 70)
+_HALVES_TOKENS = (1, 3, 20)  # per rank
 _NARROW = 512  # a drafter's width
 _WIDEST_BLOCK = 128  # of any quantiser
 _LONGEST_DELAY_S = 2e-4
@@ -60,6 +63,7 @@ def run_soak(
         open_allreduce() as second,
     ):
         lanes = _Lane(first, cases), _Lane(second, cases)
+        _add_halves(lanes, hidden)
         served_by = lanes[0].backends | lanes[1].backends
         if "cuda" in served_by:
             with council.phase("the build of every pattern"):
@@ -68,7 +72,7 @@ def run_soak(
         if served_by != {"cuda"}:  # other kernels do not promise to leave each other room
             lanes[1].stream = lanes[0].stream
         can_capture = device.type == "cuda" and "collective" not in served_by
-        order, shared_chance = list(range(len(cases))), random.Random(0)
+        order, shared_chance = list(range(len(lanes[0].trials))), random.Random(0)
         _run_round(lanes, order)
         if can_capture:
             for lane in lanes:
@@ -80,7 +84,7 @@ def run_soak(
             _run_round(lanes, None if is_replay else order)
             rounds, replayed_rounds = rounds + 1, replayed_rounds + is_replay
     wrong = sum(council.gather(lanes[0].wrong + lanes[1].wrong, "the soak"), Counter[str]())
-    calls_a_round = len(lanes) * len(cases) * Trial.CALLS
+    calls_a_round = sum(trial.CALLS for lane in lanes for trial in lane.trials)
     return {
         "calls": rounds * calls_a_round,
         "replayed": replayed_rounds * calls_a_round,
@@ -107,7 +111,7 @@ class _Lane:
 
     def __init__(self, ar: AllReduce, cases: Sequence[PatternCase]) -> None:
         self.ar, self.backends = ar, set[str]()
-        self.trials: list[Trial] = []
+        self.trials: list[Trial | HalvesTrial] = []
         for case in cases:
             shape = case.pattern.shape
             route, sum_route = (
@@ -127,6 +131,16 @@ class _Lane:
         with torch.cuda.graph(self.graph, stream=self.stream):
             for index in order:
                 self.trials[index].run()
+
+
+def _add_halves(lanes: Sequence[_Lane], hidden: int) -> None:
+    """Those that fiar's kernels take. The others would only try NCCL."""
+    for seed, size in enumerate(product(_HALVES_TOKENS, (hidden, _NARROW))):
+        trials = [HalvesTrial(lane.ar, *size, torch.bfloat16, seed) for lane in lanes]
+        if all(trial.is_on_kernels for trial in trials):
+            for lane, trial in zip(lanes, trials, strict=True):
+                lane.trials.append(trial)
+                lane.backends.add(lane.ar.route(*size, torch.bfloat16, "all_gather").backend)
 
 
 def _run_round(lanes: Sequence[_Lane], order: Sequence[int] | None) -> None:

@@ -11,6 +11,7 @@ covers every delay and order, also among the words of a vector and the copies of
 Unicast and multicast are one case: both send to the sender too, and its own copy may land late.
 
 A tag is one more vector, which block 0 sends and waits for last. Its value is the call itself.
+A reduce-scatter uses one-shot's slots and waits, so one-shot stands for it.
 
 Each call is chosen freely from a menu, and call numbers count from the oldest unfinished one. So
 the states are finite, and a search that ends covers sequences of any length.
@@ -28,6 +29,7 @@ GRANULE_BYTES = 512
 WORDS = (0, 1)
 MAX_BLOCKS = 2
 HEALTHY, TOLD, FAILED = range(3)  # TOLD: a peer's store to `failed` is in flight
+GATHERS = ("gather", "gather with low bits")
 SUM = -1  # in place of a sender: the sum over all ranks
 TAG, TAGS_START = -1, 1000  # in place of an index, and the first tag's slot
 
@@ -164,6 +166,11 @@ class Protocol:
             if call.strategy == "oneshot":
                 slot = rank * call.vectors + index
                 targets = list(range(self.ranks))
+            elif call.strategy in GATHERS:
+                slots = self._gather_slots(call, index) * (index % self.ranks == rank)
+                places = product(range(self.ranks), slots, WORDS)
+                stores |= {Store(to, start + s, w, (own.call, rank, index)) for to, s, w in places}
+                continue
             else:
                 owner = index % self.ranks
                 slot, targets = index + rank - owner, [owner]
@@ -286,6 +293,10 @@ class Protocol:
                 )
                 for index in indices
             ]
+        if call.strategy in GATHERS:
+            count = 1 if self.flaw == "does not wait for low bits" else 2
+            slots = [(i, slot) for i in indices for slot in self._gather_slots(call, i)[:count]]
+            return [Wait(i, (slot,), (i % self.ranks,), i % self.ranks) for i, slot in slots]
         owned = [index for index in indices if index % self.ranks == rank]
         relays = [Wait(i, tuple(i - rank + r for r in ranks), ranks, None, True) for i in owned]
         sums = [Wait(i, (self._sums_start() + i,), (SUM,), i % self.ranks) for i in indices]
@@ -299,6 +310,9 @@ class Protocol:
         layout = CudaLayout(self.ranks)
         sizes = [layout.required_bytes(c.strategy, c.vectors, GRANULE_BYTES) for c in self.menu]
         return -(-max(sizes) // (2 * GRANULE_BYTES)) * 2
+
+    def _gather_slots(self, call, index):
+        return [self._sums_start() + index, index][: 1 + GATHERS.index(call.strategy)]
 
     def _start(self, buffer):
         return 0 if self.flaw == "has one buffer" else buffer * self._buffer_vectors()

@@ -11,6 +11,8 @@ ONE, TWO = "oneshot", "twoshot"
 SMALL = (Call(ONE, 1), Call(ONE, 2), Call(TWO, 1), Call(TWO, 3))
 BLOCKS = (Call(ONE, 1), Call(ONE, 2, blocks=2), Call(TWO, 1), Call(TWO, 3, blocks=2))
 WIDE = (*BLOCKS, Call(ONE, 3), Call(TWO, 2, blocks=2), Call(TWO, 4), Call(TWO, 5, blocks=2))
+# In a gather of one vector no data comes from most ranks, so only the tags hold the sender back.
+HALVES = (Call("gather", 1), Call("gather with low bits", 2), Call(ONE, 1), Call(TWO, 2))
 EMPTY = Call(ONE, 0)
 
 each_fault = pytest.mark.parametrize("fault", [None, "timeouts", "absence"])
@@ -21,6 +23,8 @@ each_fault = pytest.mark.parametrize("fault", [None, "timeouts", "absence"])
     ("ranks", "menu"),
     [
         pytest.param(2, BLOCKS, id="2 ranks"),
+        pytest.param(2, HALVES, id="2 ranks, with gathers"),
+        pytest.param(3, HALVES, id="3 ranks, with gathers"),
         pytest.param(3, SMALL, id="3 ranks"),
         pytest.param(2, WIDE, id="2 ranks, more shapes"),
         pytest.param(3, BLOCKS, id="3 ranks of 2 blocks"),
@@ -30,7 +34,7 @@ def test_no_wrong_result_no_deadlock_and_no_wrong_blame(ranks, menu, fault):
     assert Protocol(ranks, menu, fault).verify() > 100
 
 
-@pytest.mark.parametrize(("ranks", "menu"), [(2, BLOCKS), (3, SMALL[:3])])
+@pytest.mark.parametrize(("ranks", "menu"), [(2, BLOCKS), (2, HALVES), (3, SMALL[:3])])
 def test_every_rank_fails_in_the_first_call_that_differs(ranks, menu):
     assert Protocol(ranks, menu, "mismatch").verify() > 100
 
@@ -49,6 +53,8 @@ def test_every_rank_fails_in_the_first_call_that_differs(ranks, menu):
         ("puts sums over inputs", SMALL, None, "wrong result"),
         ("a rank that owns nothing does not wait", SMALL, None, "wrong result"),
         ("receives before it relays", SMALL, None, "deadlock"),
+        ("has no tags", HALVES[:1], None, "wrong result"),
+        ("does not wait for low bits", HALVES, None, "wrong result"),
         ("has no tags", SMALL[:2], "mismatch", "wrong result"),
         ("compares tags only after the data", SMALL[::2], "mismatch", "deadlock"),
     ],

@@ -57,12 +57,12 @@ __global__ void __launch_bounds__((max_threads<Strategy, Prologue, Epilogue, Qua
   const uint32_t failed = load_settled_word(&control.failed);
 
   constexpr int kInFlight = kManyRows ? Prologue::kRowsInFlight : 1;
-  uint4 parts[kInFlight];
+  decltype(prologue.load(call, first)) parts[kInFlight];
   const auto load_parts = [&](uint32_t token) {
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i) {
       const Position at = position(token + i * gridDim.y);
-      if (at.is_active) parts[i] = prologue.load(call, at);
+      if (at.is_active && strategy.sends(at.index)) parts[i] = prologue.load(call, at);
     }
   };
   decltype(epilogue.load_column(0)) for_epilogue{};
@@ -89,7 +89,7 @@ __global__ void __launch_bounds__((max_threads<Strategy, Prologue, Epilogue, Qua
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i, token += gridDim.y) {
       const Position at = position(token);
-      if (at.is_active) strategy.send(at.index, without_sentinel(parts[i]));
+      if (at.is_active && strategy.sends(at.index)) strategy.send(at.index, parts[i]);
     }
     if constexpr (!kManyRows) break;
     load_parts(token);
@@ -141,13 +141,20 @@ __global__ void __launch_bounds__((max_threads<Strategy, Prologue, Epilogue, Qua
   if (progress.failed) report_failure(space, progress);
 }
 
-template <typename T, typename... Steps>
+template <typename Strategy, typename... Steps>
+const void* kernel_of(bool many_rows) {
+  return reinterpret_cast<const void*>(many_rows ? all_reduce_kernel<Strategy, true, Steps...>
+                                                 : all_reduce_kernel<Strategy, false, Steps...>);
+}
+
+template <typename T, typename Prologue, typename... Steps>
 const void* find_kernel(bool twoshot, bool many_rows) {
-  const auto oneshot_kernel = many_rows ? all_reduce_kernel<OneShot<T>, true, Steps...>
-                                        : all_reduce_kernel<OneShot<T>, false, Steps...>;
-  const auto twoshot_kernel = many_rows ? all_reduce_kernel<TwoShot<T>, true, Steps...>
-                                        : all_reduce_kernel<TwoShot<T>, false, Steps...>;
-  return reinterpret_cast<const void*>(twoshot ? twoshot_kernel : oneshot_kernel);
+  if constexpr (std::is_void_v<typename Prologue::Strategy>) {
+    return twoshot ? kernel_of<TwoShot<T>, Prologue, Steps...>(many_rows)
+                   : kernel_of<OneShot<T>, Prologue, Steps...>(many_rows);
+  } else {
+    return kernel_of<typename Prologue::Strategy, Prologue, Steps...>(many_rows);
+  }
 }
 
 }  // namespace fiar

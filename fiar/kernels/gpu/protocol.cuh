@@ -5,15 +5,17 @@
 //   one-shot: a rank pushes its input into its slot on every rank, then sums the slots it holds.
 //   two-shot: it pushes each 512-byte granule to that granule's owner; the owner sums and pushes
 //             the sum to every rank.
+//   reduce-scatter: one-shot, with another input for each rank (steps/reduce_scatter.cuh).
+//   all-gather: two-shot's second push alone (steps/all_gather.cuh).
 //
 // Arrival. An idle word holds kSentinel, and no word that is sent does. A 16-byte store need not
 // land at once, so a vector has arrived when all four words differ from kSentinel. The reader then
 // puts kSentinel back. A rank waits for every word that is sent to it, its own multicast echo too:
 // an echo that landed after the clear would be summed as a peer's data two calls on.
 //
-// Tags. Beside its data, each launch pushes a tag of its shape, dtype, strategy and chunk to every
-// rank. The first warp does so, and does not end until it holds the same tag from all of them. It
-// then clears them. No data waits for a tag, so they travel and are read in the data's shadow.
+// Tags. Beside its data, each launch pushes a tag of its collective, shape, dtype, strategy and
+// chunk to every rank. The first warp does so, and does not end until it holds the same tag from all
+// of them. It then clears them. No data waits for a tag.
 //
 // Reuse. The tags make each rank depend on every other in every call. So when a rank pushes for
 // call n + 2, it has finished call n + 1, every peer has started call n + 1, and every peer has

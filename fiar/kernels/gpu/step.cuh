@@ -27,6 +27,7 @@ struct alignas(8) Number {
 struct Nothing {};
 
 struct Step {
+  using Strategy = void;  // a prologue's own, in place of one-shot and two-shot
   static constexpr bool kReducesRows = false;
   static constexpr int kMaxThreads = 1024;  // fewer leave each more registers
 

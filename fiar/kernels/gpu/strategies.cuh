@@ -8,6 +8,7 @@
 namespace fiar {
 
 constexpr int kLineVectors = 8;  // in a line of L2
+constexpr int kRankBatch = kWorld < 8 ? kWorld : 8;  // whose vectors a thread has in flight
 constexpr uint32_t kSampledPolls = 32;  // the first of a wait, counted only if the call is_sampled
 
 struct Exchange {
@@ -17,34 +18,35 @@ struct Exchange {
 
   __device__ uint32_t start() const { return progress.epoch % 2 * space.buffer_vectors; }
 
+  __device__ bool sends(uint32_t) const { return true; }
+
   // Sums one vector a rank, in rank order, in fp32. `slots + rank * stride` is where each arrives,
   // this rank's own too, which is how an echo is waited for. NaN if the call has failed.
   // One thread of a call is its scribe, and counts how long each rank keeps it waiting.
   template <typename T>
   __device__ __forceinline__ uint4 sum_ranks(const uint4* slots, uint32_t stride, bool is_scribe) const {
-    constexpr int kBatch = kWorld < 8 ? kWorld : 8;  // polled together
     const uint32_t uncounted_polls = is_sampled(progress.epoch) ? 0 : kSampledPolls;
     Floats<T> total;
 #pragma unroll
     for (float& element : total.at) element = -0.0f;  // the identity of addition
 #pragma unroll 1
-    for (int first = 0; first < kWorld; first += kBatch) {
-      const auto exists = [&](int i) { return kWorld % kBatch == 0 || first + i < kWorld; };
-      uint4 values[kBatch] = {};
+    for (int first = 0; first < kWorld; first += kRankBatch) {
+      const auto exists = [&](int i) { return kWorld % kRankBatch == 0 || first + i < kWorld; };
+      uint4 values[kRankBatch] = {};
       const auto all_arrived = [&] {
         uint32_t largest = 0;
 #pragma unroll
-        for (int i = 0; i < kBatch; ++i) {
+        for (int i = 0; i < kRankBatch; ++i) {
           if (exists(i)) values[i] = poll(slots + (first + i) * stride);
         }
 #pragma unroll
-        for (int i = 0; i < kBatch; ++i) largest = max(largest, largest_word(values[i]));
+        for (int i = 0; i < kRankBatch; ++i) largest = max(largest, largest_word(values[i]));
         return largest != kSentinel && has_crossed(progress, 1);
       };
       const auto missing = [&] {
         uint32_t ranks = 0;
 #pragma unroll
-        for (int i = 0; i < kBatch; ++i) ranks |= !arrived(values[i]) << i;
+        for (int i = 0; i < kRankBatch; ++i) ranks |= !arrived(values[i]) << i;
         return ranks;
       };
       const auto first_missing = [&] { return first + __ffs(missing()) - 1; };
@@ -54,7 +56,7 @@ struct Exchange {
         count_wait(first, missing(), then_ns, spins <= kSampledPolls ? kCallsPerSample : 1);
       });
 #pragma unroll
-      for (int i = 0; i < kBatch; ++i) {
+      for (int i = 0; i < kRankBatch; ++i) {
         if (exists(i)) add_to(total, values[i]);
       }
     }
@@ -89,8 +91,12 @@ struct OneShot : Exchange {
     }
   }
 
+  __device__ uint32_t own_slot(uint32_t index) const {
+    return start() + index + space.rank * call.vectors;
+  }
+
   __device__ void send(uint32_t index, uint4 v) const {
-    push_to_all(space, start() + index + space.rank * call.vectors, v);
+    push_to_all(space, own_slot(index), without_sentinel(v));
   }
 
   __device__ uint4 peek(uint32_t) const { return {}; }
@@ -120,7 +126,7 @@ struct TwoShot : Exchange {
 
   __device__ void send(uint32_t index, uint4 v) const {
     const int to = owner(index);
-    push(space.peers[to] + (start() + index + (space.rank - to) * kWarp), v);
+    push(space.peers[to] + (start() + index + (space.rank - to) * kWarp), without_sentinel(v));
   }
 
   __device__ void relay(uint32_t index) const {
@@ -153,12 +159,17 @@ struct TwoShot : Exchange {
 
   __device__ uint4 peek(uint32_t index) const { return poll(space.local + sum_slot(index)); }
 
-  __device__ uint4 receive(uint32_t index, uint4 sum) const {
-    if (arrived(sum) && !progress.failed && kSimulatedWireNs == 0) return sum;
+  __device__ uint4 receive(uint32_t index, uint4 peeked) const {
+    return wait_for_owner(index, sum_slot(index), peeked, 2);
+  }
+
+  __device__ uint4 wait_for_owner(uint32_t index, uint32_t slot, uint4 v, int hops) const {
+    if (arrived(v) && !progress.failed && kSimulatedWireNs == 0) return v;
     wait_for(
-        space, call, progress, [&] { return arrived(sum = peek(index)) && has_crossed(progress, 2); },
+        space, call, progress,
+        [&] { return arrived(v = poll(space.local + slot)) && has_crossed(progress, hops); },
         [&] { return owner(index); }, [](uint32_t) {});
-    return progress.failed ? sentinels() : sum;
+    return progress.failed ? sentinels() : v;
   }
 
   __device__ void clear(uint32_t index) const { space.local[sum_slot(index)] = sentinels(); }

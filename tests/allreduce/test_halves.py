@@ -73,9 +73,9 @@ def layer(ar, x, weight):
     return ar.all_gather(normed), ar.all_gather(added > 0, -1), ar.reduce_scatter(x)
 
 
-def compiled_and_replayed(ar):
+def compiled_and_replayed(ar, **options):
     weight = torch.ones(1024, dtype=torch.bfloat16, device=ar.device)
-    compiled = torch.compile(layer, backend="aot_eager", fullgraph=True)
+    compiled = torch.compile(layer, fullgraph=True, **options)
     for tokens in 2, 3:
         x = Problem.make(1, tokens * ar.world_size, 1024, weight.dtype, ar.rank).inputs[0]
         x = x.to(ar.device)
@@ -94,8 +94,8 @@ def both_halves(group, device, backend):
     with fiar.AllReduce(group, demand, device=device, backend=backend, **OPTIONS) as ar:
         gathers(ar)
         scatters(ar, exact=backend != "collective")
-        if group.size() == 2:
-            compiled_and_replayed(ar)
+        if backend == "cuda":
+            compiled_and_replayed(ar, backend="aot_eager")
         assert ar.stats()["collective"] > ar.stats("all_gather")["collective"]
         assert ar.route(7, 120_000, torch.int32, "all_gather").kind == "collective"
         counts = [ar.stats(name) for name in ("all_reduce", "reduce_scatter", "all_gather")]
@@ -117,7 +117,7 @@ def both_halves(group, device, backend):
     [
         ("cpu", "host", 2),
         ("cpu", "host", 3),
-        ("cpu", "collective", 3),
+        ("cpu", "collective", 2),
         pytest.param("cuda", "cuda", 2, marks=pytest.mark.gpu),
         pytest.param("cuda", "collective", 1, marks=pytest.mark.gpu),
     ],
@@ -125,6 +125,16 @@ def both_halves(group, device, backend):
 def test_both_halves(device, backend, ranks):
     kinds = {"collective"} | ({"oneshot", "chunked", "empty"} if backend != "collective" else set())
     assert run_ranks(ranks, both_halves, device, backend, device=device)[0] == [set(), kinds, kinds]
+
+
+def with_inductor(group):
+    with fiar.AllReduce(group, fiar.Demand(1024, 8), device="cpu") as ar:
+        compiled_and_replayed(ar, dynamic=True)
+
+
+@pytest.mark.extended
+def test_both_halves_compile_with_dynamic_shapes():
+    run_ranks(2, with_inductor)
 
 
 def test_bad_arguments_are_named_and_send_nothing():

@@ -15,6 +15,9 @@ from fiar.epilogues.operand import Shape
 from fiar.epilogues.pattern import pattern_names
 from fiar.kernels.toolchain import find_cuda_home
 from fiar.verify.patterns import PatternCase
+from tests.gpu.streams import local_ranks, run
+from tests.gpu.test_halves_kernels import GatherStep, ScatterStep
+from tests.support.reference import Problem
 
 pytestmark = pytest.mark.gpu
 
@@ -34,6 +37,14 @@ def launch_every_variant():
         solo.refill()
         solo.launches[0](case.pattern, outputs)
         assert case.wrong(outputs, exact=True) == 0, (name, size, strategy)
+    alone = local_ranks(1)  # so that it waits for no other kernel
+    steps = [GatherStep(alone, size, torch.uint8) for size in [(1, 1), (7, 1001), (300, 14336)]]
+    for tokens, hidden in (1, 8), (301, 7176):
+        problem = Problem.make(1, tokens, hidden, torch.bfloat16)
+        steps += [ScatterStep(alone, problem, "oneshot", fused) for fused in (False, True)]
+    run(steps)
+    for step in steps:
+        step.assert_right()
 
 
 def test_memcheck_finds_nothing():

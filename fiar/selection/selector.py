@@ -164,7 +164,7 @@ class Selector:
         """Sets up each winner for the sizes that it wins. Where one fails, the next wins."""
         table = replace(table, own_patterns=self._settings.own_patterns)
         sized_for: dict[str, int] = {}
-        while name := next((n for n in table.winners() if n not in self._held), None):
+        while name := self._next_to_hold(table):
             sized_for[name] = table.largest_input_bytes(name)
             if backend := self._set_up(name, sized_for[name]):
                 self._held[name] = backend
@@ -178,6 +178,13 @@ class Selector:
                 if name not in self._held:
                     self._passed_over[name] = "it was no faster at any size"
         return table.among(self._held)
+
+    def _next_to_hold(self, table: RoutingTable) -> str | None:
+        """`cuda` tries the links first, having a deadline. Under a cap, the table's order holds."""
+        waiting = [name for name in table.winners() if name not in self._held]
+        if CudaBackend.name in waiting and self._settings.max_workspace_bytes is None:
+            return CudaBackend.name
+        return next(iter(waiting), None)
 
     def _set_up(self, name: str, largest_input_bytes: int = MAX_BYTES) -> Backend | None:
         settings = self._settings.of_backend(name)

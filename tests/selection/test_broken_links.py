@@ -10,12 +10,14 @@ import torch
 import fiar
 from fiar.backends.base import Kernel
 from fiar.backends.host import HostBackend
+from fiar.capacity.profile import Tuning
 from fiar.cluster import fabric
 from fiar.selection import selector, steps
 from fiar.verify import doctor
 from tests.cluster.test_setup import outcome
 from tests.selection.libcuda import PeerMemory, as_libcuda
 from tests.selection.paced import DEMAND, Rig, flat
+from tests.selection.test_routing import write_profile
 from tests.support.flashinfer_on_cpu import mnnvl_on_cpu
 from tests.support.ranks import run_ranks, run_threads
 
@@ -34,17 +36,18 @@ def diagnose(group, *backends):
     return doctor.diagnose(group, torch.device("cpu"), backends=backends, timeout_s=1800)
 
 
-def after_a_lost_self_test(group):
+def after_a_lost_self_test(group, profile):
     with (
         mock.patch.dict(selector.BACKENDS, cuda=LostStores),
         mock.patch.object(steps, "TRIAL_TIMEOUT_S", 0.2),
     ):
-        served = outcome(group, backend=["cuda", "mnnvl"], timeout_s=1800)
+        served = outcome(group, profile=profile, backend=["cuda", "mnnvl"], timeout_s=1800)
         return served, diagnose(group, "mnnvl", "cuda")
 
 
-def test_a_self_test_gives_up_early_and_no_kernel_without_a_deadline_follows():
-    (backend, why, summed), report = run_ranks(2, after_a_lost_self_test)[0]
+def test_a_self_test_gives_up_early_and_no_kernel_without_a_deadline_follows(tmp_path):
+    profile = write_profile(tmp_path / "p", Tuning("mnnvl", None, 1024), Tuning("cuda"))
+    (backend, why, summed), report = run_ranks(2, after_a_lost_self_test, profile)[0]
     assert (backend, summed) == ("collective", [0, 1])
     assert "rank 1 did not join the call within 0.2 s" in why["cuda"]
     assert "no deadline, and cuda has just failed" in why["mnnvl"]

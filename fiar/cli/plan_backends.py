@@ -1,130 +1,82 @@
 """The backends that the plugin would try for a server, and what each would allocate."""
 
-from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
-from fiar.capacity import (
-    LAYOUTS,
-    Capacity,
-    Plan,
-    Router,
-    TrtllmLayout,
-    format_bytes,
-    plan_workspace,
-)
+from fiar.capacity import LAYOUTS, Capacity, Plan, Router, TrtllmLayout, plan_workspace
 from fiar.capacity.profile import Tuning, load_profile
-from fiar.deployment.backend_order import backend_order
-from fiar.deployment.demands import Deployment, Workload
-from fiar.deployment.flags import read_truth, read_value
-from fiar.deployment.server_command import ServerCommand
-from fiar.deployment.vllm.backend_choice import choose_backend
-from fiar.deployment.vllm.server import VllmServer
-from fiar.engines.settings import PluginSettings, given_variables, read_settings
+from fiar.capacity.route import COLLECTIVE
+from fiar.deployment.backend_order import LARGEST_TIMED_BYTES, backend_order, served_bytes
+from fiar.deployment.demands import Workload
+from fiar.deployment.gpus import GpuModel
+from fiar.engines.settings import PluginSettings
 from fiar.errors import UsageError
 
 
 @dataclass(frozen=True)
-class PlannedBackend:
+class Machine:
+    gpu: GpuModel
+    nodes: int  # that the group spans
+    granularity_bytes: int
+
+
+@dataclass(frozen=True)
+class Candidate:
     plan: Plan
     router: Router
 
 
-@dataclass(frozen=True)
-class PlannedBackends:
-    candidates: list[PlannedBackend]  # the first serves unless timing finds another faster
-    cap_bytes: int | None
-    notes: list[str]
-
-
 def plan_backends(
-    server: VllmServer,
-    deployment: Deployment,
-    command: ServerCommand,
-    granularity_bytes: int | None,
-) -> PlannedBackends:
-    settings, notes = settings_of(command), list(_notes(server, command.variables))
-    choice = choose_backend(
-        settings.backend,
-        server.variables.backend,
-        batch_invariant=deployment.batch_invariant,
-        sleep_mode=bool(server.flags.enable_sleep_mode),
-    )
-    planned = plan_candidates(
-        choice.wanted or (), deployment, server.nodes, settings, granularity_bytes
-    )
-    if not planned.candidates:
-        reason = choice.reason or "FIAR_BACKEND or FIAR_PROFILE chooses the collective"
-        notes.append(f"vLLM keeps its own all-reduce: {reason}.")
-    elif choice.reason:
-        notes.append(f"The backend is {choice.reason}.")
-    return replace(planned, notes=notes + planned.notes)
-
-
-def settings_of(command: ServerCommand) -> PluginSettings:
-    given = given_variables(command.variables)
-    if "FIAR_PROFILE" in given:
-        given["FIAR_PROFILE"] = command.host_path(given["FIAR_PROFILE"])
-    return read_settings(given)
-
-
-def plan_candidates(
-    wanted: str | tuple[str, ...],
-    deployment: Workload,
-    nodes: int,
-    settings: PluginSettings,
-    granularity_bytes: int | None,
-) -> PlannedBackends:
+    wanted: str | tuple[str, ...], deployment: Workload, machine: Machine, settings: PluginSettings
+) -> tuple[list[Candidate], int]:
+    """The candidates in their order, and the most bytes that those which are held take together."""
+    cap_bytes, limit_bytes = settings.max_workspace_bytes, deployment.cutoff_bytes()
     tunings = load_profile(settings.profile).tunings if settings.profile else ()
-    measured = {each.backend: each for each in tunings}
+    measured = {t.backend: t for t in tunings if not t.is_fallback_for_small_calls}
     names = backend_order(wanted, list(measured), batch_invariant=deployment.batch_invariant)
-    notes = []
-    if nodes > 1 and names == ["trtllm"]:
-        notes.append(f"trtllm serves one host, and this group spans {nodes}.")
-    elif nodes > 1:
-        names = [name for name in names if name != "trtllm"]
+    unfit = {
+        "mnnvl": not machine.gpu.has_multicast,
+        "trtllm": machine.nodes > 1 or float(machine.gpu.capability) < 9,
+    }
+    cutoffs_bytes = {
+        name: min(limit_bytes, measured.get(name, Tuning(name)).cutoff_bytes or limit_bytes)
+        for name in names
+        if not unfit.get(name)
+    }
+    if len(measured) < len(tunings) and not deployment.batch_invariant:
+        floor_bytes = tunings[0].cutoff_bytes or 0  # up to which the profile chose the fallback
+        cutoffs_bytes = {
+            n: b for n, b in cutoffs_bytes.items() if n in measured and b > floor_bytes
+        }
+    held = served_bytes({name: size for name, size in cutoffs_bytes.items() if name in measured})
 
-    cap_bytes, candidates, refusals = settings.max_workspace_bytes, [], []
-    for tuning in (measured.get(name, Tuning(name)) for name in names):
+    def candidate(name: str, cutoff_bytes: int) -> Candidate:
+        layout = LAYOUTS[name](deployment.tp, machine.granularity_bytes)
+        if isinstance(layout, TrtllmLayout):
+            layout = replace(layout, fp32=deployment.demands()[0].dtype == "float32", tight=True)
+        limit = measured.get(name, Tuning(name)).oneshot_limit_bytes
+        plan = plan_workspace(
+            layout,
+            deployment.demands(),
+            cap_bytes,
+            cutoff_bytes=cutoff_bytes,
+            oneshot_limit_bytes=limit,
+        )
+        return Candidate(plan, Router(Capacity(layout, plan.buffer_bytes, limit), cutoff_bytes))
+
+    candidates, refusals = {}, []
+    for name, cutoff_bytes in cutoffs_bytes.items():
         try:
-            candidates.append(_plan(tuning, deployment, cap_bytes, granularity_bytes))
+            candidates[name] = candidate(name, held.get(name, cutoff_bytes))
         except UsageError as error:
             refusals.append(str(error))
     if refusals and not candidates:
         raise UsageError("; ".join(refusals))
-    return PlannedBackends(candidates, cap_bytes, notes)
 
-
-def _plan(
-    tuning: Tuning, deployment: Workload, cap_bytes: int | None, granularity_bytes: int | None
-) -> PlannedBackend:
-    layout = LAYOUTS[tuning.backend](deployment.tp)
-    layout = replace(layout, granularity_bytes=granularity_bytes or layout.granularity_bytes)
-    if isinstance(layout, TrtllmLayout):
-        layout = replace(layout, fp32=deployment.demands()[0].dtype == "float32", tight=True)
-    if cap_bytes and cap_bytes < layout.allocation_bytes(1):
-        raise UsageError(
-            f"the cap is {format_bytes(cap_bytes)}, and the smallest {layout.backend} workspace "
-            f"takes {format_bytes(layout.allocation_bytes(1))}"
-        )
-    cutoff_bytes = min(filter(None, [deployment.cutoff_bytes(), tuning.cutoff_bytes]))
-    plan = plan_workspace(
-        layout,
-        deployment.demands(),
-        cap_bytes,
-        cutoff_bytes=cutoff_bytes,
-        oneshot_limit_bytes=tuning.oneshot_limit_bytes,
-    )
-    capacity = Capacity(layout, plan.buffer_bytes, tuning.oneshot_limit_bytes)
-    return PlannedBackend(plan, Router(capacity, cutoff_bytes))
-
-
-def _notes(server: VllmServer, variables: Mapping[str, str]) -> Iterator[str]:
-    if not read_value("FIAR_VLLM", variables.get("FIAR_VLLM") or "1", read_truth):
-        yield "FIAR_VLLM is off, so this server runs without fiar."
-    if "fiar" not in variables.get("VLLM_PLUGINS", "fiar").split(","):
-        yield "VLLM_PLUGINS leaves fiar out, so this server runs without it."
-    if not server.has_nvlink:
-        yield (
-            f"The group spans {server.nodes} hosts. Unless NVLink joins them, no backend starts "
-            "and vLLM keeps its own all-reduce."
-        )
+    sizes = {name: found.plan.allocation_bytes for name, found in candidates.items()}
+    if held or COLLECTIVE in measured:
+        total_bytes = sum(sizes.get(name, 0) for name in held)
+    else:  # timing leaves one backend its full size, and the others the sizes that were timed
+        timed_bytes = min(limit_bytes, LARGEST_TIMED_BYTES)
+        small = {name: candidate(name, timed_bytes).plan.allocation_bytes for name in sizes}
+        total_bytes = sum(small.values()) + max((sizes[n] - small[n] for n in sizes), default=0)
+    return list(candidates.values()), min(total_bytes, cap_bytes or total_bytes)

@@ -1,161 +1,89 @@
 """The report of `fiar plan`, printed for people."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import click
 
 from fiar.capacity import format_bytes
-from fiar.cli.output import format_pairs, print_table
-from fiar.cli.prose import paragraph
+from fiar.capacity.units import MIB
+from fiar.cli.output import format_pairs, paragraph, print_table
 
-_ROUTE_WORDS = {
-    "oneshot": "one-shot",
-    "twoshot": "two-shot",
-    "chunked": "chunks",
-    "collective": "{engine}'s own",
-}
-_FUSION_WORDS = {
-    "pass": "The fusion pass takes up to {tokens} tokens.",
-    "model": "The model's own code calls the fused op, up to {tokens} tokens.",
+_ROUTES = {"oneshot": "one-shot", "twoshot": "two-shot", "chunked": "chunks"}
+_FUSION = {
+    "pass": "The fusion pass takes up to {} tokens.",
+    "model": "The model's own code calls the fused op, up to {} tokens.",
     None: "The fusion pass is off.",
 }
-_PATH_WORDS = {
-    "fused": "fused op",
-    "eager": "eager all-reduce",
-    "hand-written": "hand-written fused call",
+_EFFECTS = {
+    "crash": "CRASH: the {source}'s {path} call raises FlashInfer's capacity error",
+    "fault": "CRASH: the {source}'s {path} call faults on a misaligned address",
+    "unfused": "LOST FUSION: the {source} runs unfused",
+    "bypass": "SLOWER: the {source}'s {path} call does not use FlashInfer",
 }
-_EFFECT_WORDS = {
-    "crash": "CRASH: the {caller}'s {path} raises FlashInfer's capacity error at {tokens} tokens",
-    "fault": "CRASH: the {caller}'s {path} faults on a misaligned address at {tokens} tokens",
-    "unfused": "LOST FUSION: the {caller} runs unfused at {tokens} tokens",
-    "bypass": "SLOWER: the {caller}'s {path} does not use FlashInfer at {tokens} tokens",
-}
+
+
+def own_stock(report: dict[str, Any]) -> dict[str, Any] | None:
+    """The verdict on the server's own release."""
+    return next((s for s in report["stock"] if s["vllm_version"] == report["vllm_version"]), None)
 
 
 def print_report(report: dict[str, Any]) -> None:
-    if report["engine"] == "vLLM":
-        _print_vllm_server(report)
-    else:
-        drafter = f", with the drafter of {report['draft']}" if report["draft"] else ""
-        paragraph(
-            f"{report['model']} on SGLang, {report['gpu'].upper()}, TP {report['tp']}{drafter}"
-        )
+    engine, stock = f"{report['engine']} {report['vllm_version'] or ''}".strip(), own_stock(report)
+    paragraph(f"{report['model']} on {engine}, {report['gpu'].upper()}, TP {report['tp']}")
+    paragraph(f"Memory per GPU: {_memory(report, stock)}.")
+    if stock:
+        paragraph(f"Stock {engine}: {stock['verdict']}")
+        for finding in _findings(stock):
+            paragraph(finding, "  ", "    ")
     for note in report["notes"]:
         paragraph(note, "Note: ", "  ")
     if report["demands"]:
-        _print_callers(report)
-        _print_fiar(report)
-    for stock in report["stock"]:
-        _print_stock(stock)
+        _print_workspace(report)
 
 
-def _print_vllm_server(report: dict[str, Any]) -> None:
-    paragraph(
-        f"{report['model']} on vLLM {report['vllm_version']}, {report['gpu'].upper()}, "
-        f"TP {report['tp']}: "
-        f"up to {report['max_num_seqs']} requests and {report['max_num_batched_tokens']} tokens "
-        "a batch"
-    )
-    if report["method"]:
-        drafter = f" from {report['draft']}" if report["draft"] else ""
-        tokens = report["num_speculative_tokens"]
-        paragraph(f"Speculation: {report['method']}, {tokens} token{'s' * (tokens > 1)}{drafter}")
+def _memory(report: dict[str, Any], stock: dict[str, Any] | None) -> str:
+    stock_text = f"{stock['allocation_bytes'] / MIB:.0f} MiB with stock" if stock else ""
+    first_mib, total_mib = (report[f"{key}allocation_bytes"] / MIB for key in ("", "total_"))
+    if not report["backend"]:
+        return f"{stock_text}, and the same with fiar" if stock else "fiar takes none"
+    more = f" (at most {total_mib:.0f} MiB in total, if other backends win some sizes)"
+    fiar_text = f"{first_mib:.0f} MiB with fiar{more if total_mib > first_mib else ''}"
+    return ", ".join(filter(None, [fiar_text, stock_text]))
 
 
-def _print_callers(report: dict[str, Any]) -> None:
-    click.echo("\nCallers, in tokens after padding\n")
-    has_graphs = report["engine"] == "vLLM"
-    print_table(
-        [
-            "caller",
-            "hidden",
-            "dtype",
-            *["full decode", "graph sizes"] * has_graphs,
-            "planned",
-            "usable",
-        ],
-        [
-            [
-                *(each[key] for key in ("source", "hidden", "dtype")),
-                *[" then ".join(map(str, each["decode_tokens"])), _some(each["graph_tokens"])]
-                * has_graphs,
-                *(each[key] for key in ("max_tokens", "usable_tokens")),
-            ]
-            for each in report["demands"]
-        ],
-    )
-
-
-def _print_fiar(report: dict[str, Any]) -> None:
-    cap_bytes = report["max_workspace_bytes"]
-    limit = f"the cap of {format_bytes(cap_bytes)}" if cap_bytes else "the backend's largest buffer"
-    click.echo()
-    paragraph(
-        f"With fiar on {report['backend']}: {report['buffer_bytes']} bytes a buffer, in an "
-        f"allocation of {format_bytes(report['allocation_bytes'])} a rank"
-        + (f", held down by {limit}. " if report["capped"] else ". ")
-        + _FUSION_WORDS[report["fused_by"]].format(tokens=report["fusion_tokens"])
-    )
-    click.echo()
-    print_table(
-        ["caller", "tokens", "route", "reason"],
-        [
-            [
-                demand["source"] if index == 0 else "",
-                format_pairs([each["tokens"]]),
-                _ROUTE_WORDS[each["route"]].format(engine=report["engine"]),
-                each["reason"],
-            ]
-            for demand in report["demands"]
-            for index, each in enumerate(demand["routes"])
-        ],
-    )
-    if others := report["candidates"][1:]:
-        sizes = (f"{each['backend']} {format_bytes(each['allocation_bytes'])}" for each in others)
-        click.echo()
-        paragraph(
-            f"Other candidates, with their allocations: {', '.join(sizes)}. What is usable and "
-            "fastest on the real machine decides."
-        )
-
-
-def _print_stock(stock: dict[str, Any]) -> None:
-    size = (
-        f", {stock['backend']}, {stock['buffer_bytes']} bytes a buffer"
-        if stock["buffer_bytes"]
-        else ""
-    )
-    compiled = "compiled" if stock["compiled"] else "not compiled"
-    click.echo(f"\nStock vLLM {stock['vllm_version']} ({compiled}{size})")
+def _findings(stock: dict[str, Any]) -> Iterator[str]:
     if stock["refusal"]:
-        more = " On one host:" * bool(stock["hazards"])
-        paragraph(f"CRASH: {stock['refusal']}.{more}", "  ", "    ")
-    for each in stock["hazards"]:
-        text = _EFFECT_WORDS[each["effect"]].format(
-            caller=each["source"],
-            path=_PATH_WORDS[each["path"]],
-            tokens=format_pairs(each["tokens"]),
-        )
-        if each["when"] != "always" or each["effect"] == "fault":
-            text = text.replace("CRASH", "MAY CRASH")
-        text += "." if each["when"] == "always" else f", {each['when']}."
-        if each["effect"] == "crash":
-            tokens, hidden = each["created_for"]
-            text += f" The workspace is made for {tokens}x{hidden}: {each['buffer_bytes']} bytes."
-        if each["effect"] == "fault":
-            text += " That depends on the driver's allocation unit (--granularity)."
-        if each["effect"] in ("crash", "fault") and each["graph_tokens"]:
-            text += f" Graph capture meets it at {_some(each['graph_tokens'])}."
-        paragraph(text, "  ", "    ")
+        yield f"CRASH: {stock['refusal']}."
+    for hazard in stock["hazards"]:
+        tokens = format_pairs(hazard["tokens"])
+        text = f"{_EFFECTS[hazard['effect']].format(**hazard)} at {tokens} tokens"
+        when = "" if hazard["when"] == "always" else f", {hazard['when']}"
+        if hazard["effect"] == "fault":
+            when += ", if the driver's allocation unit is that of --granularity"
+        yield f"{text.replace('CRASH', 'MAY CRASH') if when else text}{when}."
     if stock["unknown"]:
-        what = "fails in other ways" if stock["hazards"] else "fails"
-        paragraph(f"Whether it {what} is unknown: {'; '.join(stock['unknown'])}.", "  ", "    ")
-    if stock["verdict"] == "no crash" and stock["buffer_bytes"] is None:
-        click.echo("  It sends nothing to FlashInfer.")
-    elif stock["verdict"] == "no crash" and not stock["hazards"]:
-        click.echo("  No crash and no lost fusion at these sizes.")
+        yield f"Whether it fails otherwise is unknown: {'; '.join(stock['unknown'])}."
 
 
-def _some(sizes: list[int]) -> str:
-    shown = sizes if len(sizes) <= 6 else [*sizes[:4], "...", sizes[-1]]
-    return ", ".join(map(str, shown)) or "none"
+def _print_workspace(report: dict[str, Any]) -> None:
+    sizes = (f"{c['backend']} {format_bytes(c['allocation_bytes'])}" for c in report["candidates"])
+    sentences = [f"Backends, in their order: {', '.join(sizes)}. The routes are the first's."]
+    if report["capped"]:
+        sentences.append("It is held down by the cap, or by the backend's largest buffer.")
+    if requests := report["max_num_seqs"]:
+        tokens = report["max_num_batched_tokens"]
+        sentences.append(f"A batch has up to {requests} requests and {tokens} tokens.")
+    sentences.append(_FUSION[report["fused_by"]].format(report["fusion_tokens"]))
+    click.echo()
+    paragraph(" ".join(sentences))
+    click.echo()
+    rows = []
+    for demand in report["demands"]:
+        decode = " then ".join(map(str, demand["decode_tokens"])) or "-"
+        caller = [demand["source"], demand["hidden"], demand["dtype"], decode]
+        for route in demand["routes"]:
+            name = _ROUTES.get(route["route"], f"{report['engine']}'s own")
+            rows.append([*caller, format_pairs([route["tokens"]]), name, route["reason"]])
+            caller = [""] * len(caller)
+    print_table(["caller", "hidden", "dtype", "full decode", "tokens", "route", "reason"], rows)

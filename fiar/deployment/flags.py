@@ -1,179 +1,246 @@
-"""Picks the flags that matter out of a server's arguments, knowing nothing of the others."""
+"""Reads the flags that bear on the all-reduce from a server's arguments and its --config file."""
 
+import json
 import os
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
-from fractions import Fraction
+from types import SimpleNamespace
 from typing import Any
 
-from fiar.deployment.widths import MAX_WIDTH
+from fiar.capacity import dtype_name
+from fiar.deployment import unknowns
+from fiar.deployment.config_files import MAX_DEPTH, merged, parse_object
+from fiar.deployment.manifests import as_flags, load_yaml
+from fiar.deployment.server_command import ServerCommand
+from fiar.deployment.widths import read_count
 from fiar.errors import UsageError
 
+Reader = Callable[[str, str], Any]  # of a value, and the name by which errors call it
+# A flag's spellings, with spaces between them. The first gives its key and may be abbreviated.
+Flags = Mapping[str, Reader]
+
 _FLAG = re.compile(r"--?[A-Za-z]")
-_NUMBER = re.compile(r"(\d{1,3}(?:[,_]\d{3}){1,3}|\d{1,12})|(\d{1,9}(?:\.\d{1,6})?)([kKmM])", re.A)
-_MULTIPLIERS = {"k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20}
 _TRUTH = dict.fromkeys(("1", "true", "t", "yes", "y", "on"), True)
 _TRUTH |= dict.fromkeys(("0", "false", "f", "no", "n", "off"), False)
 _LOOKS_LIKE_A_SWITCH = re.compile(r"--(no|enable|disable|use|skip|trust|async)-")
-_HOLDS_FLAGS = re.compile(r"(?i)\$.{0,80}?([@*]|args|flags|opts|options)")
-_UNEXPANDED = re.compile(r"\$[\w{(@*]|`|<\w")
+_HOLDS_FLAGS = re.compile(r"(?i)\$@|args|flags|opts|options")
 
 
-def read_count(text: str) -> int:
-    """As in vLLM, 8k is 8000 and 8K is 8192."""
-    number = 0
-    if match := _NUMBER.fullmatch(text.strip()):
-        digits = re.sub("[,_]", "", match[1] or match[2])
-        number = int(Fraction(digits) * _MULTIPLIERS.get(match[3], 1))
-    if not 1 <= number <= MAX_WIDTH:
-        raise UsageError(f"expected a number from 1 to {MAX_WIDTH}, not {text!r:.60}")
-    return number
+def read_text(text: str, name: str) -> str:
+    return text
 
 
-def read_truth(text: str) -> bool:
+def read_truth(text: str, name: str) -> bool:
     if (truth := _TRUTH.get(text.strip().lower())) is None:
-        raise UsageError(f"expected 1 or 0, not {text!r:.60}")
+        raise UsageError(f"{name} must be 1 or 0, not {text!r:.60}")
     return truth
 
 
-def one_of(*choices: str) -> Callable[[str], str]:
-    def read(text: str) -> str:
+def read_limit(text: str, name: str) -> int | None:
+    return None if text.lower() in ("auto", "-1", "none") else read_count(text, name)
+
+
+def read_counts(text: str, name: str) -> list[int]:
+    return [read_count(word, name) for word in text.split()]
+
+
+def read_dtype_flag(text: str, name: str) -> str | None:
+    return None if text.lower() == "auto" else dtype_name(text)
+
+
+def read_object(text: str, name: str) -> dict[str, Any]:
+    if text.isdecimal():  # older recipes give vLLM's compilation mode alone
+        return {"mode": text}
+    return {} if text.strip() in ("", "None") else parse_object(text, name)
+
+
+def one_of(*choices: str) -> Reader:
+    def read(text: str, name: str) -> str:
         if text.strip().lower() not in choices:
-            raise UsageError(f"expected one of {', '.join(choices)}, not {text!r:.60}")
+            raise UsageError(f"{name} must be one of {', '.join(choices)}, not {text!r:.60}")
         return text.strip().lower()
 
     return read
 
 
-def read_value(name: str, text: str, read: Callable[[str], Any]) -> Any:
-    """`read(text)`, with errors that name the flag or variable."""
-    try:
-        return read(text)
-    except UsageError as error:
-        raise UsageError(f"{name}: {error.args[0]}", remedy=variable_remedy(text)) from None
-
-
-def variable_remedy(text: str) -> str | None:
-    if not _UNEXPANDED.search(text):
-        return None
-    return "Export the variable or write its value in: fiar runs no part of the command"
+@dataclass(frozen=True)
+class Arguments:
+    flags: SimpleNamespace  # an attribute for each flag's key, None unless it was given
+    overridden: set[str]  # the keys that were given before --
+    ignored: list[str]  # names alone, since a value may be a secret
+    gaps: list[str]  # what may change any verdict
+    notes: list[str]
 
 
 @dataclass(frozen=True)
-class ServerFlag:
-    """The first name may be abbreviated. With `read_truth` it is a switch, and has a --no- form."""
-
-    names: tuple[str, ...]
-    read: Callable[[str], Any]
-    help: str
-    takes_several: bool = False  # numbers
-    opposite: str | None = None
-    lookalike: str = ""  # another flag, to which older releases give the abbreviations of both
-
-    @property
-    def key(self) -> str:
-        return self.names[0].removeprefix("--").replace("-", "_")
-
-    @property
-    def negations(self) -> tuple[str, ...]:
-        if self.read is not read_truth:
-            return ()
-        return f"--no-{self.names[0][2:]}", *filter(None, [self.opposite])
-
-
-@dataclass(frozen=True)
-class GivenFlag:
-    flag: ServerFlag
-    name: str  # as it was spelled
-    path: tuple[str, ...]  # the keys of a dotted flag
-    texts: tuple[str, ...]
-
-    @property
-    def is_unexpanded(self) -> bool:
-        return any(map(_UNEXPANDED.match, self.texts))
+class _Given:
+    key: str
+    name: str  # as it was spelled, with any dotted keys
+    text: str
+    read: Reader
 
     def value(self) -> Any:
-        values = [read_value(self.name, text, self.flag.read) for text in self.texts]
-        return values if self.flag.takes_several else values[0]
+        flag, *path = unknowns.without_marks(self.name).split(".")
+        unknowns.require_known(flag, self.name + self.text)
+        if not path:
+            return self.read(self.text, flag)
+        if self.read is not read_object or len(path) > MAX_DEPTH:
+            raise UsageError(f"{flag} has no key {'.'.join(path)!r:.60}")
+        value = self.text.split(",") if path[-1].endswith("+") else _scalar(self.text)
+        for key in reversed(path):
+            value = {key: value}
+        return read_object(json.dumps(value), flag)  # which holds it to the limits of any JSON
 
 
 @dataclass
-class ScannedArguments:
-    given: list[GivenFlag] = field(default_factory=list)
-    ignored: list[str] = field(default_factory=list)  # names alone: a value may be a secret
-    # Each other word, with the ignored flag just before it, whose value it may be.
-    loose: list[tuple[str, str | None]] = field(default_factory=list)
-
-    def likeliest_model(self, *, is_needed: bool) -> str | None:
-        """The loose word that is the model. Unless one `is_needed`, it must be no flag's value."""
-
-        def evidence(word: str, flag: str | None) -> tuple[bool, ...]:
-            is_path = "/" in word or os.path.exists(word)
-            has_config = os.path.exists(os.path.join(word, "config.json"))
-            weaker = (has_config, is_path, flag is None) if is_needed else ()
-            return _stands_alone(flag) and is_path, *weaker
-
-        best = max(reversed(self.loose), key=lambda each: evidence(*each), default=None)
-        return best[0] if best and any(evidence(*best)) else None
-
-    def unexpanded(self, model: str | None) -> list[str]:
-        """Variables that are not set, and stand where more flags could."""
-        return [
-            word
-            for word, flag in self.loose
-            if _HOLDS_FLAGS.match(word)
-            or (word != model and _UNEXPANDED.match(word) and _stands_alone(flag))
-        ]
+class _Scanned:
+    given: list[_Given] = field(default_factory=list)
+    ignored: list[str] = field(default_factory=list)
+    # Each other word, and the ignored flag before it, whose value it may be.
+    loose: list[tuple[str, str]] = field(default_factory=list)
 
 
-def _stands_alone(previous_flag: str | None) -> bool:
-    return previous_flag is None or bool(_LOOKS_LIKE_A_SWITCH.match(previous_flag))
+def read_arguments(
+    command: ServerCommand, flags: Flags, overrides: Sequence[str] = ()
+) -> Arguments:
+    """`overrides` are typed for fiar itself: they win, add to JSON, and must all be known."""
+    own, typed, filed = scan(overrides, flags), scan(command.arguments, flags), _Scanned()
+    if strays := [*own.ignored, *(word for word, _ in own.loose[1:])]:
+        raise UsageError(
+            f"{strays[0]!r:.60} is no option of fiar plan for {command.engine}",
+            remedy="Put a whole command after --",
+        )
+    if files := [given for given in typed.given + own.given if given.key == "config"]:
+        path = files[-1].value()
+        match load_yaml(command.read(path), path):
+            case [dict(settings)]:
+                filed = scan(as_flags(settings), flags)
+            case _:
+                raise UsageError(f"{path} must hold lines such as `tensor-parallel-size: 8`")
+    if positional := _positional_model(command, typed, filed):
+        typed.given.append(_Given("model", "MODEL", positional, read_text))
+    own.given += [_Given("model", "MODEL", word, read_text) for word, _ in own.loose]
+
+    overridden = {given.key for given in own.given}
+    replaced = {given.key for given in own.given if given.read is not read_object}
+    values, notes = _combined(
+        given for given in filed.given + typed.given if given.key not in replaced
+    )
+    for given in own.given:
+        values = merged(values, {given.key + "+" * (given.read is read_counts): given.value()})
+
+    gaps = []
+    for word, flag in typed.loose + filed.loose:
+        name = unknowns.shown(word)
+        may_be_flags = word != positional and (_stands_alone(flag) or _HOLDS_FLAGS.search(name))
+        if word and may_be_flags and not unknowns.without_marks(word):
+            if unknowns.unset_as_empty(word) or "tensor_parallel_size" not in values:
+                unknowns.require_known("the list of flags", word)
+            gaps.append(f"{name} is not set, and may hold more flags")
+    namespace = SimpleNamespace(**{_key(names): values.get(_key(names)) for names in flags})
+    return Arguments(
+        namespace, overridden, [*dict.fromkeys(typed.ignored + filed.ignored)], gaps, notes
+    )
 
 
-def scan_arguments(words: Iterable[str], flags: Sequence[ServerFlag]) -> ScannedArguments:
+def scan(words: Iterable[str], flags: Flags) -> _Scanned:
     """Takes underscores for dashes, abbreviations, `--a=1`, `-a1` and `--a.b.c 1`."""
-    scanned, rest = ScannedArguments(), list(words)[::-1]
-    previous = None
+    scanned, rest, previous = _Scanned(), list(words)[::-1], ""
     while rest:
         word = rest.pop()
         if not _FLAG.match(word):
             scanned.loose.append((word, previous))
-            previous = None
+            previous = ""
             continue
-        spelled, equals, text = re.sub(r"^(-[A-Za-z]+)(\d+)$", r"\1=\2", word).partition("=")
-        name, *path = spelled.split(".")
-        flag, is_negated = _find_flag(name.replace("_", "-"), flags)
-        previous = None if flag or equals else name.replace("_", "-")
-        if flag is None:
-            scanned.ignored.append(name.split()[0])
+        if re.match(r"[^=\s]+\s+\S", word):  # a list's item such as "-tp 8", for a shell to split
+            rest += word.split()[::-1]
             continue
-        if flag.read is read_truth:
+        word = re.sub(r"^(-[A-Za-z]+)(\d+)$", r"\1=\2", re.sub(r"^-O(?=\.)", "-cc", word))
+        spelled, equals, text = word.partition("=")
+        name = unknowns.without_marks(spelled).partition(".")[0].replace("_", "-")
+        names, is_negated = _find(name, flags)
+        previous = "" if names or equals else name
+        if not names:
+            scanned.ignored.append(name)
+            continue
+        if flags[names] is read_truth:
             if not equals:
                 text = rest.pop() if rest and rest[-1].lower() in ("true", "false") else "true"
-            text = str(read_value(name, text, read_truth) != is_negated)
+            text = str(read_truth(unknowns.require_known(name, text), name) != is_negated)
         elif not equals:
             if not rest or _FLAG.match(rest[-1]):
-                raise UsageError(f"{spelled} needs a value")
+                raise UsageError(f"{name} needs a value")
             text = rest.pop()
-        texts = [text]
-        while flag.takes_several and rest and _NUMBER.fullmatch(rest[-1]):
-            texts.append(rest.pop())
-        scanned.given.append(GivenFlag(flag, name, tuple(path), tuple(texts)))
+        while flags[names] is read_counts and rest and re.fullmatch(r"\d+[kK]?", rest[-1]):
+            text += f" {rest.pop()}"
+        scanned.given.append(_Given(_key(names), spelled, text, flags[names]))
     return scanned
 
 
-def _find_flag(name: str, flags: Sequence[ServerFlag]) -> tuple[ServerFlag | None, bool]:
+def _key(names: str) -> str:
+    return names.split()[0].removeprefix("--").replace("-", "_")
+
+
+def _find(name: str, flags: Flags) -> tuple[str, bool]:
     """The flag that `name` means, and whether it is negated."""
-    for flag in flags:
-        if name in flag.names or f"-{name}" in flag.names or name in flag.negations:
-            return flag, name in flag.negations
-    longer = {
-        full: (flag, full in flag.negations)
-        for flag in flags
-        for full in (flag.names[0], *flag.negations)
-        if full.startswith(name) and not flag.lookalike.startswith(name)
-    }
+    positive = re.sub(r"^--disable-", "--enable-", re.sub(r"^--no-", "--", name))
+    for names, read in flags.items():
+        if {name, f"-{name}"} & set(names.split()):
+            return names, False
+        if read is read_truth and positive in names.split():
+            return names, True
+    longer = [names for names in flags if names.startswith(name)]
     if len(longer) > 1:
-        raise UsageError(f"{name} could be any of {', '.join(longer)}")
-    return next(iter(longer.values()), (None, False))
+        raise UsageError(f"{name} could be any of {', '.join(n.split()[0] for n in longer)}")
+    return "".join(longer), False
+
+
+def _positional_model(command: ServerCommand, typed: _Scanned, filed: _Scanned) -> str | None:
+    """Among flags that the plan does not know, a model can look like a flag's value."""
+    if command.arguments and not command.arguments[0].startswith("-"):
+        return command.arguments[0]
+    if any(given.key == "model" for given in typed.given):
+        return None
+    is_needed = not any(given.key == "model" for given in filed.given)
+
+    def evidence(word: str, flag: str) -> tuple[bool, ...]:
+        is_path = "/" in word or os.path.exists(word)
+        has_config = os.path.exists(os.path.join(word, "config.json"))
+        weaker = (has_config, is_path, not flag) if is_needed else ()
+        return _stands_alone(flag) and is_path, *weaker
+
+    best = max(reversed(typed.loose), key=lambda loose: evidence(*loose), default=None)
+    return best[0] if best and any(evidence(*best)) else None
+
+
+def _stands_alone(previous_flag: str) -> bool:
+    return not previous_flag or bool(_LOOKS_LIKE_A_SWITCH.match(previous_flag))
+
+
+def _combined(flags: Iterable[_Given]) -> tuple[dict[str, Any], list[str]]:
+    """As in vLLM, the last of each flag wins whole. Dotted flags of one spelling make one."""
+    plain, dotted = [], dict[tuple[str, str], dict[str, Any]]()
+    for given in flags:
+        if "." in given.name:
+            spelling = given.key, given.name.partition(".")[0].replace("_", "-")
+            dotted[spelling] = merged(dotted.get(spelling, {}), given.value())
+        else:
+            plain.append((given.key, given.value()))
+    pairs = plain + [(key, value) for (key, _), value in dotted.items()]
+    values = dict(pairs)
+    lost = {key for key, value in pairs if isinstance(value, dict) and value != values[key]}
+    return values, [
+        f"--{key.replace('_', '-')} is given more than once. Only the last counts, and dotted "
+        "flags come last."
+        for key in sorted(lost)
+    ]
+
+
+def _scalar(text: str) -> Any:
+    with suppress(ValueError, RecursionError):
+        return json.loads(text)
+    with suppress(UsageError):
+        return read_count(text, "")
+    return text

@@ -9,14 +9,12 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from fiar.capacity.units import parse_capability, whole_number
-from fiar.deployment import padding_graphs, padding_sizes
-from fiar.deployment.padding_graphs import GRAPH_MODES, ROLES, Graphs
-from fiar.deployment.padding_sizes import BatchLimits, Sizes, up_to
+from fiar.capacity.units import MAX_COUNT, parse_capability, whole_number
+from fiar.deployment import padding_graphs
+from fiar.deployment.padding_graphs import GRAPH_MODES, ROLES, BatchLimits, Graphs, Sizes, up_to
 from fiar.errors import UsageError
 
 RULES = ("0.35", "0.27-v1", "0.27-v2")
-MAX_COUNT = 1 << 31
 _MAX_CACHED_SHAPES = 1 << 16
 
 
@@ -174,14 +172,14 @@ class Dispatcher:
                 "and take the place of capture_sizes"
             )
         if self.rules != "0.35":
-            sizes = padding_sizes.shared_sizes_027(limits) if shared is None else shared
+            sizes = padding_graphs.shared_sizes_027(limits) if shared is None else shared
             if self.rules == "0.27-v1":
                 return padding_graphs.graphs_027_v1(limits, sizes, graph_mode, self.role)
             return padding_graphs.graphs_027_v2(limits, sizes, graph_mode, self.role)
         if shared is None:
-            split = padding_sizes.default_sizes_035(limits, capability_major)
+            split = padding_graphs.default_sizes_035(limits, capability_major)
         else:
-            split = padding_sizes.split_shared_sizes(limits, shared)
+            split = padding_graphs.split_shared_sizes(limits, shared)
         if prefill is not None:
             split = replace(split, prefill_tokens=prefill)
         if decode is not None:

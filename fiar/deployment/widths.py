@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from fiar.capacity import dtype_name
+from fiar.capacity.units import VLLM_COUNT_UNITS, parse_count
 from fiar.errors import UsageError
 
 MAX_WIDTH = 1 << 24
@@ -56,7 +57,9 @@ def read_widths(config: Mapping[str, Any], name: str = "the model's config") -> 
 
     def optional(*keys: str) -> int | None:
         # Configs switch a feature off with 0 as well as with null.
-        given = (count(name, key, value) for key, value in settings(config, *keys) if value)
+        given = (
+            read_count(value, f"{name}: {key}") for key, value in settings(config, *keys) if value
+        )
         return next(given, None)
 
     others = []
@@ -67,7 +70,7 @@ def read_widths(config: Mapping[str, Any], name: str = "the model's config") -> 
     if backbone := optional("backbone_hidden_size"):  # Gemma-4's drafter ends in its target's width
         others.append(("output projection", backbone))
     return ModelWidths(
-        hidden=count(name, *found),
+        hidden=read_count(found[1], f"{name}: {found[0]}"),
         others=tuple(others),
         markov=optional(*_MARKOV_KEYS),
         has_encoder=any(config.get(key) for key in _ENCODER_KEYS),
@@ -99,12 +102,11 @@ def settings(config: Mapping[str, Any], *keys: str) -> Iterator[tuple[str, Any]]
             yield path, value
 
 
-def count(name: str, key: str, value: Any) -> int:
-    """A positive whole number, which some JSON writers give as 4096.0 or "4096"."""
-    is_digits = isinstance(value, str) and len(value) < 20 and value.strip().isdecimal()
-    number = int(value) if is_digits or (isinstance(value, float) and value.is_integer()) else value
-    if isinstance(number, bool) or not isinstance(number, int) or not 1 <= number <= MAX_WIDTH:
-        raise UsageError(
-            f"{name}: {key} must be a whole number from 1 to {MAX_WIDTH}, not {value!r:.60}"
-        )
-    return number
+def architectures(config: Mapping[str, Any]) -> set[str]:
+    lists = (value for _, value in settings(config, "architectures") if isinstance(value, list))
+    return {name for names in lists for name in names if isinstance(name, str)}
+
+
+def read_count(value: object, name: str) -> int:
+    """As in vLLM, 8k is 8000 and 8K is 8192."""
+    return parse_count(value, name, maximum=MAX_WIDTH, units=VLLM_COUNT_UNITS)

@@ -1,15 +1,20 @@
 import json
+import os
+from types import SimpleNamespace
 
 import pytest
 
-from fiar.deployment.vllm.variables import NAMES
 from tests.vllm.conftest import host  # noqa: F401 - a fixture
+
+NEWEST_INSTALLED = SimpleNamespace(version=lambda _: "0.36.0", PackageNotFoundError=LookupError)
 
 
 @pytest.fixture(autouse=True)
 def no_settings_from_the_shell(monkeypatch):
-    for name in "FIAR_VLLM", "FIAR_BACKEND", "FIAR_MAX_WORKSPACE", "FIAR_PROFILE", *NAMES.values():
-        monkeypatch.delenv(name, raising=False)
+    for name in list(os.environ):
+        if name.startswith(("FIAR_", "VLLM_ALLREDUCE", "VLLM_BATCH", "NCCL_P2P", "PYTORCH_")):
+            monkeypatch.delenv(name)
+    monkeypatch.setattr("fiar.cli.commands.plan.metadata", NEWEST_INSTALLED)
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
 
 

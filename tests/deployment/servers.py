@@ -1,12 +1,13 @@
 from fiar.capacity import MnnvlLayout, Router, plan_workspace
+from fiar.deployment.flags import read_arguments
 from fiar.deployment.server_command import ServerCommand
-from fiar.deployment.vllm.arguments import read_arguments
-from fiar.deployment.vllm.loading import load_server
+from fiar.deployment.vllm.flags import FLAGS
+from fiar.deployment.vllm.server import load_server
 
 
-def read_server(words, variables, gpu):
-    command = ServerCommand("vllm", tuple(map(str, words)), variables)
-    return load_server(command, read_arguments(command), gpu)
+def read_server(words, variables, gpu, release):
+    command = ServerCommand(tuple(map(str, words)), variables, "vLLM")
+    return load_server(command, read_arguments(command, FLAGS), gpu, release)
 
 
 def mnnvl_router(deployment):

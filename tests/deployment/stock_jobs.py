@@ -222,6 +222,9 @@ def defaults(gpus, world_sizes):
             mock.patch.object(
                 current_platform, "get_device_total_memory", return_value=memory_gib << 30
             ),
+            mock.patch.object(
+                current_platform, "get_device_name", return_value="A100" * (capability == "8.0")
+            ),
         ):
             batch = [
                 each[UsageContext.OPENAI_API_SERVER] for each in EngineArgs.get_batch_defaults(8)

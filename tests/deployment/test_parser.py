@@ -6,10 +6,9 @@ from dataclasses import replace
 import pytest
 
 from fiar.deployment.demands import SizeLimits
-from fiar.deployment.flags import read_truth, scan_arguments
+from fiar.deployment.flags import read_arguments, read_truth, scan
 from fiar.deployment.gpus import GPUS
 from fiar.deployment.server_command import ServerCommand
-from fiar.deployment.vllm.arguments import read_arguments
 from fiar.deployment.vllm.flags import FLAGS
 from fiar.deployment.vllm.releases import RELEASES
 from tests.deployment import parser_jobs
@@ -69,8 +68,8 @@ def test_a_command_gives_the_deployment_that_the_plugin_sees(host):
         commands.append((dict(variables), words))
     results = host.run(parser_jobs.configure, commands)
     for (variables, words), (model, theirs, mode, sizes) in zip(commands, results, strict=True):
-        server = read_server(words, variables, GPUS["h100"])
-        ours = server.deployment(INSTALLED)
+        server = read_server(words, variables, GPUS["h100"], INSTALLED)
+        ours = server.deployment()
         assert (server.target.model, ours.graphs.cudagraph_mode) == (model, mode), words
         if not ours.method:
             assert list(ours.callers()[0].graph_tokens) == sizes, words
@@ -79,17 +78,21 @@ def test_a_command_gives_the_deployment_that_the_plugin_sees(host):
 
 
 def test_every_flag_and_abbreviation_of_vllms_means_the_same(host):
-    theirs, keys = host.run(parser_jobs.flags), {flag.key: flag for flag in FLAGS}
+    theirs = host.run(parser_jobs.flags)
+    keys = {names.split()[0][2:].replace("-", "_"): read for names, read in FLAGS.items()}
     for name, (key, takes_value) in theirs.items():
-        prefixes = [name[:end] for end in range(3, len(name)) if name.startswith("--")]
+        is_positive = name == f"--{key.replace('_', '-')}"
+        prefixes = [name[:end] for end in range(3, len(name)) if is_positive]
         unique = [p for p in prefixes if sum(other.startswith(p) for other in theirs) == 1]
         for spelling in name, *unique:
-            given = scan_arguments([spelling, *["1"] * takes_value], FLAGS).given
-            assert [each.flag.key for each in given] == [key] * (key in keys), spelling
+            given = scan([spelling, *["1"] * takes_value], FLAGS).given
+            assert [flag.key for flag in given] == [key] * (key in keys), spelling
         if key in keys:
-            assert takes_value == (keys[key].read is not read_truth), name
+            assert takes_value == (keys[key] is not read_truth), name
         else:
             words = name, *["acme/value"] * takes_value, "acme/model", "--port", "1"
-            assert read_arguments(ServerCommand("vllm", words, {})).flags.model == "acme/model"
+            assert (
+                read_arguments(ServerCommand(words, {}, "vLLM"), FLAGS).flags.model == "acme/model"
+            )
     if RELEASE >= (0, 35):
         assert keys.keys() <= {key for key, _ in theirs.values()}

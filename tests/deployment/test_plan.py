@@ -42,9 +42,22 @@ def test_a_wider_drafter(cli, wide):
     crash = hazards(report, "0.27")["crash", "drafter", "fused"]
     assert (crash["tokens"], crash["when"]) == ([[97, 128]], "always")
     assert hazards(report, "0.35")["unfused", "target", "fused"]["tokens"] == [[1, 128]]
-    text = cli.text(*wide)
-    for words in "514 MiB a rank", "capacity error at 97-128 tokens", "unfused at 1-128 tokens":
-        assert words in text
+
+
+@pytest.mark.parametrize(
+    ("version", "memory", "verdict", "finding"),
+    [
+        ("0.27", ("130", "8"), "crash", "capacity error at 97-128 tokens"),
+        ("0.36", ("514", "770"), "no crash", "unfused at 1-128 tokens"),
+    ],
+)
+def test_the_text_leads_with_memory_and_one_release(cli, wide, version, memory, verdict, finding):
+    text = cli.text(*wide, "--vllm-version", version)
+    lines = text.splitlines()
+    assert lines[1].startswith(f"Memory per GPU: {memory[0]} MiB with fiar (at most ")
+    assert lines[1].endswith(f", {memory[1]} MiB with stock.")
+    assert lines[2] == f"Stock vLLM {version}: {verdict}"
+    assert (finding in lines[3], text.count("Stock vLLM")) == (True, 1)
 
 
 def test_the_markov_head_that_comes_first(cli, model):
@@ -108,7 +121,7 @@ def test_vllm_serves_spellings(cli, wide, flags):
         (["--gpu", "H100"], "allocation_bytes", 130 * MIB),
         (["--granularity", "256MiB"], "allocation_bytes", 768 * MIB),
         (["--backend", "mnnvl"], "allocation_bytes", 770 * MIB),
-        (["--backend", "trtllm", "--dtype", "fp32"], "backend", "trtllm"),
+        (["--backend", "trtllm", "--dtype", "fp32", "--gpu", "b200"], "backend", "trtllm"),
         (["--tp", "6"], "backend", "cuda"),
     ],
 )
@@ -163,23 +176,23 @@ def test_what_the_flags_leave_open_is_read_and_said(cli, model, name, config, me
         (["--max-num-seqs", "0"], "--max-num-seqs"),
         (["--max-num-batched-tokens", "999999999"], "--max-num-batched-tokens"),
         (["--spec-tokens", "0"], "--spec-tokens"),
-        (["--spec-tokens", "100000"], "at most 1024"),
+        (["--spec-tokens", "100000"], "from 1 to 1024"),
         (["--spec-method", "eagle3"], "needs a drafter"),
         (["--max-workspace", "-2MiB"], "--max-workspace"),
-        (["--max-workspace", "0.5MiB"], "smallest mnnvl workspace takes 2 MiB"),
-        (["--dtype", "int8"], "--dtype"),
-        (["--vllm-version", "0.26"], "0.27 to 0.35"),
+        (["--max-workspace", "0.5MiB"], "smallest mnnvl workspace takes 2097152 bytes"),
+        (["--dtype", "int8"], "dtype must be"),
+        (["--vllm-version", "0.26"], "expected 0.27 to"),
         (["-sc", "{method: mtp}"], "not valid JSON"),
         (["-sc", '{"method": "guess"}'], "must be one of"),
         (["-sc", '{"model": 3}'], "must be strings"),
         (["-sc", '{"tokens": 3}'], "has none of"),
         (["-sc", '{"num_speculative_tokens": -1}'], "not -1"),
-        (["-sc.num_speculative_tokens=2", "--spec-tokens", "3"], "says 3, but"),
+        (["--", "vllm serve m -sc.num_speculative_tokens=2 --spec-tokens 3"], "disagree"),
         (["-cc.mode=fast"], "mode must be"),
         (["-cc.cudagraph_mode=some"], "cudagraph_mode must be"),
         (["-cc.pass_config=3"], "must be a JSON object"),
-        (["-cc.pass_config.fi_allreduce_fusion_max_size_mb=0"], "must be above 0"),
-        (["-cc.pass_config.fi_allreduce_fusion_max_size_mb=NaN"], "must be above 0"),
+        (["-cc.pass_config.fi_allreduce_fusion_max_size_mb=0"], "must be from 1 byte"),
+        (["-cc.pass_config.fi_allreduce_fusion_max_size_mb=NaN"], "must look like"),
         (["-cc.cudagraph_capture_sizes=[0]"], "not 0"),
         (["--plot", "target/config.json"], "must end in .png"),
         (["--plot", "nowhere/plan.png"], "cannot write"),

@@ -9,16 +9,13 @@ from fiar.backends.base import Site
 from fiar.backends.settings import Settings
 from fiar.capacity import LAYOUTS
 from fiar.capacity.profile import Profile, Tuning, save_profile
-from fiar.cli.plan_backends import plan_backends
 from fiar.cluster.council import Vetoed
 from fiar.deployment.gpus import GPUS
-from fiar.deployment.server_command import find_server_command
-from fiar.deployment.vllm.arguments import read_arguments
 from fiar.deployment.vllm.backend_choice import choose_backend
-from fiar.deployment.vllm.loading import load_server
 from fiar.deployment.vllm.releases import RELEASES
 from fiar.errors import UsageError
 from fiar.selection import selector
+from tests.deployment.servers import read_server
 
 PROFILES = ["", "trtllm mnnvl cuda", "mnnvl collective", "cuda collective", "collective cuda"]
 CAP_BYTES = 64 << 20
@@ -34,7 +31,9 @@ def set_up(kind, site, collective):
 
 
 @pytest.mark.parametrize("profile", PROFILES)
-def test_the_selector_makes_the_plan_of_the_first_candidate(model, tmp_path, monkeypatch, profile):
+def test_the_selector_makes_the_plan_of_the_first_candidate(
+    cli, model, tmp_path, monkeypatch, profile
+):
     monkeypatch.setattr(selector.steps, "set_up", set_up)
     monkeypatch.setattr(selector.timing, "is_meaningful", lambda site: False)
     monkeypatch.setattr(selector.Selector, "_find_peer_fault", lambda self: None)
@@ -56,10 +55,9 @@ def test_the_selector_makes_the_plan_of_the_first_candidate(model, tmp_path, mon
             "VLLM_BATCH_INVARIANT": str(int(invariant)),
         }
         text = f"vllm serve {target} -tp 4 --enable-sleep-mode={sleeps}"
-        command = find_server_command([text], variables)
-        server = load_server(command, read_arguments(command), GPUS["h200"])
-        deployment = server.deployment(RELEASES["0.35"])
-        planned = plan_backends(server, deployment, command, None).candidates
+        report = cli.json("plan", "--gpu", "h200", "--", text, env=variables)
+        server = read_server(text.split()[2:], variables, GPUS["h200"], RELEASES["0.36"])
+        deployment = server.deployment()
 
         settings = Settings(
             tuple(deployment.demands()), "cuda", wanted, cap_bytes, invariant, True, None,
@@ -69,7 +67,5 @@ def test_the_selector_makes_the_plan_of_the_first_candidate(model, tmp_path, mon
             None, None, SimpleNamespace(size=4), [SimpleNamespace(gpu=True)], settings, None
         )
         first = selector.Selector(site, SimpleNamespace(can_rival_a_kernel=False)).select().first
-        assert [each.plan for each in planned[:1]] == ([first.plan] if first else []), (
-            text,
-            variables,
-        )
+        made = (first.plan.layout.backend, first.plan.buffer_bytes) if first else (None, 0)
+        assert (report["backend"], report["buffer_bytes"]) == made, (text, variables)

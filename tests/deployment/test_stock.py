@@ -22,7 +22,7 @@ INSTALLED = releases.RELEASES["{}.{}".format(*RELEASE)]
 
 @dataclass
 class Case:
-    """`effects` are those expected on 0.27 and on 0.35, so that no case passes by being empty."""
+    """`effects` are those expected on 0.27 and later, so that no case passes by being empty."""
 
     target: int
     drafter: int | None
@@ -103,7 +103,7 @@ def describe(case, folder):
         "VLLM_ALLREDUCE_USE_FLASHINFER": str(int(case.eager)),
         "VLLM_FLASHINFER_ALLREDUCE_BACKEND": case.backend,
     }
-    return read_server(flags, variables, GPUS[case.gpu]), arguments, variables
+    return read_server(flags, variables, GPUS[case.gpu], INSTALLED), arguments, variables
 
 
 def probes(stock, start, hazards):
@@ -130,7 +130,7 @@ def probes(stock, start, hazards):
 )
 def test_vllm_fails_exactly_where_the_plan_says_and_fiar_is_nowhere_slower(host, case):
     server, arguments, variables = describe(case, host.folder)
-    stock = StockVllm(server, INSTALLED, case.backend, 2 << 20)
+    stock = StockVllm(server, case.backend, 2 << 20)
     hazards, starts, deployment = list(stock.hazards()), stock.starts(), stock.deployment
     plays = [
         (
@@ -164,7 +164,7 @@ def test_vllm_fails_exactly_where_the_plan_says_and_fiar_is_nowhere_slower(host,
                 assert tokens <= deployment.fusion_token_bound()
                 assert tokens * hidden * 2 <= deployment.cutoff_bytes()
     effects = sorted({each.effect for each in hazards})
-    assert effects == case.effects[INSTALLED.name == "0.35"].split()
+    assert effects == case.effects[INSTALLED.name != "0.27"].split()
 
 
 def lost_routes(case, deployment, source, tokens, hidden, by_hand, path):
@@ -187,7 +187,7 @@ def test_the_defaults_are_the_installed_releases(host):
     model, eager = models.qwen3(host.folder, 4096), {"VLLM_ALLREDUCE_USE_FLASHINFER": "1"}
     for gpu, (batch, limits) in zip(gpus, results, strict=True):
         for tp in world_sizes:
-            ours = read_server([model, "-tp", tp], eager, gpu).deployment(INSTALLED)
+            ours = read_server([model, "-tp", tp], eager, gpu, INSTALLED).deployment()
             assert [ours.max_num_batched_tokens, ours.max_num_seqs] == batch
             assert (ours.limits.fusion_bytes, ours.limits.eager_bytes) == limits[tp]
     uncompiled, on_v2 = host.run(stock_jobs.architecture_lists)

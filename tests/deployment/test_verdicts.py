@@ -3,6 +3,7 @@
 import pytest
 
 from fiar.capacity.profile import Profile, Tuning, save_profile
+from fiar.cli.plan_text import own_stock
 
 LLAMA = {"hidden_size": 7168, "dtype": "bfloat16"}
 NARROW = """-tp 8 -sc '{"model": "small", "num_speculative_tokens": 3}'"""
@@ -46,9 +47,9 @@ def test_vllm_falls_back_to_trtllm_on_one_host_only(plan):
         ("--additional-config.decode_backend latency_specialized", [], {}, "specialised"),
         ("-cc.pass_config.enable_sp=true", [], {}, "sequence parallelism"),
         ("$MORE", [], {}, "$MORE is not set"),
-        ("--max-num-seqs ${N}", [], {}, "its default was taken"),
+        ("--ubatch-size 2", [], {}, "micro-batches"),
         ("--nnodes 2", ["--gpu", "h100"], {}, "no NVLink"),
-        ("", ["--vllm-version", "0.31"], {}, "tested against 0.27 and 0.35 only"),
+        ("", ["--vllm-version", "0.31"], {}, "tested against 0.27"),
         ("", [], {"architectures": ["MuseSparkForCausalLM"]}, "code of its own"),
         ("", [], {"hidden_size": 4100}, "no multiple of 16"),
         ("", [], {"speculators_config": {}}, "is a drafter"),
@@ -56,10 +57,10 @@ def test_vllm_falls_back_to_trtllm_on_one_host_only(plan):
 )
 def test_what_is_not_modelled_is_unknown(cli, plan, flags, own, config, reason):
     given = {"config": LLAMA | config}
-    stock = plan(f"-tp 8 {flags}", *own, **given)["stock"][1]
+    stock = own_stock(plan(f"-tp 8 {flags}", *own, **given))
     assert (stock["verdict"], reason in stock["unknown"][0]) == ("unknown", True)
-    text = plan(f"-tp 8 {flags}", *own, **given, form=cli.text).split("Stock vLLM")[2]
-    assert ("is unknown" in text, "No crash" in text) == (True, False)
+    text = plan(f"-tp 8 {flags}", *own, **given, form=cli.text)
+    assert ("is unknown" in text, "no crash" in text) == (True, False)
 
 
 @pytest.mark.parametrize("name", ["GlmMoeDsaForCausalLM", "Qwen3_5MoeForConditionalGeneration"])
@@ -172,3 +173,71 @@ def test_a_profile_gives_the_order_the_crossover_and_the_cutoff(plan, tmp_path):
 @pytest.mark.parametrize("variable", ["FIAR_VLLM=0", "VLLM_PLUGINS=other"])
 def test_a_plugin_that_is_off_is_noted(plan, variable):
     assert "runs without" in plan("-tp 8", variables=variable)["notes"][0]
+
+
+def test_a_profile_may_leave_small_calls_to_the_engine(plan, tmp_path):
+    tunings = Tuning("collective", None, 4096), Tuning("mnnvl")
+    save_profile(Profile({}, tunings), tmp_path / "profile.json")
+    report = plan("-tp 8", variables=f"FIAR_PROFILE={tmp_path}/profile.json")
+    assert report["backend"] == "mnnvl" and "up to 4 KiB" in report["notes"][-1]
+
+
+def test_a_profile_sizes_each_backend_and_the_total_is_their_sum(plan, tmp_path):
+    tunings = Tuning("cuda", None, 1 << 20), Tuning("mnnvl", None, 8 << 20), Tuning("collective")
+    save_profile(Profile({}, tunings), tmp_path / "profile.json")
+    report = plan("-tp 8", variables=f"FIAR_PROFILE={tmp_path}/profile.json")
+    sizes_mib = [candidate["allocation_bytes"] >> 20 for candidate in report["candidates"]]
+    assert (sizes_mib, report["total_allocation_bytes"] >> 20) == ([6, 50], 56)
+
+
+@pytest.mark.parametrize(
+    ("flags", "share"),
+    [
+        ("-dp 2", "all"),
+        ("--enable-expert-parallel --moe-backend deep_gemm_mega_moe", "little"),
+        ("-ep -dp 2", "little"),
+        ("-ep", "unknown"),
+        ("-dp 2 --hf-overrides.num_experts 8", "unknown"),
+        ("-dcp 2", "unknown"),
+        ("-cc.pass_config.enable_sp true", "unknown"),
+    ],
+)
+def test_flags_that_change_the_traffic(cli, plan, flags, share):
+    assert plan(f"-tp 8 {flags}")["share"] == share
+    result = cli.run("plan", "--", f"vllm serve target -tp 8 {flags}")
+    assert "Ignored" not in result.stderr
+    assert ("fiar takes" in result.stdout, "two-shot" in result.stdout) == (
+        share != "all",
+        share != "little",
+    )
+
+
+def test_an_encoder_that_is_off_is_not_planned(plan):
+    config = {"text_config": {"hidden_size": 6144}, "vision_config": {"hidden_size": 1024}}
+    flags = "-tp 4 --max-num-batched-tokens 2048"
+    reports = (
+        plan(flags + off, "--gpu=b300", config=config) for off in ("", " --language-model-only")
+    )
+    assert [report["demands"][0]["max_tokens"] for report in reports] == [6826, 2048]
+
+
+def test_expandable_segments_leave_the_verdict_open(plan):
+    report = plan("-tp 4", variables="PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True")
+    assert own_stock(report)["verdict"] == "unknown" and "may abort" in report["notes"][0]
+
+
+@pytest.mark.parametrize(
+    ("gpu", "variables", "flags", "backends"),
+    [
+        ("h200", "NCCL_P2P_DISABLE=1", "-tp 2", []),
+        ("a100", "", "-tp 8", ["cuda"]),
+        ("a100", "", "-tp 8 --disable-custom-all-reduce", []),
+        ("a100", "VLLM_ALLREDUCE_USE_FLASHINFER=0", "-tp 8", []),
+        ("L40S", "", "-tp 2", ["cuda"]),
+        ("L40S", "", "-tp 4", []),
+        ("rtx4090", "", "-tp 2", []),
+    ],
+)
+def test_backends_need_access_to_peers(plan, gpu, variables, flags, backends):
+    report = plan(flags, "--gpu", gpu, variables=variables)
+    assert [candidate["backend"] for candidate in report["candidates"]] == backends

@@ -96,11 +96,26 @@ def test_the_text_and_the_plot_under_a_cap(cli):
     ("words", "cause"),
     [
         (["--", "sglang serve --tp 8"], "no model is named"),
-        (["--", "sglang serve ./m --tp $N"], "runs no part of the command"),
-        (["--", "sglang serve ./m $MORE"], "$MORE is not set"),
+        (["--", "sglang serve ./m --tp $N"], "$N, which is not set"),
+        (["--", "sglang serve ./m $MORE"], "$MORE, which is not set"),
         (["--", "sglang serve /far/m --tp 2"], "give a copy of its config"),
         (["--max-num-seqs", "4", "--", "sglang serve ./m"], "no option of fiar plan for SGLang"),
     ],
 )
 def test_refusals(cli, words, cause):
     assert cause in cli.refusal("plan", *words)
+
+
+def test_a_removed_flag_is_pointed_out(cli):
+    assert "refuses" in plan(cli, "--tp 4 --enable-flashinfer-allreduce-fusion")["notes"][0]
+
+
+def test_gpt_oss_in_mxfp4_runs_in_bfloat16(cli):
+    config = {"model_type": "gpt_oss", "quantization_config": {"quant_method": "mxfp4"}}
+    Path("m/config.json").write_text(json.dumps(config | {"hidden_size": 2880}))
+    assert plan(cli, "--tp 4")["demands"][0]["dtype"] == "bfloat16"
+
+
+@pytest.mark.parametrize("flag", ["--ep 8", "--dcp-size 2", "--enable-layernorm-sp"])
+def test_other_parallelism_leaves_fiars_share_unknown(cli, flag):
+    assert plan(cli, f"--tp 8 {flag}")["share"] == "unknown"

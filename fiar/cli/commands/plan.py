@@ -1,41 +1,84 @@
 """`fiar plan`: the workspace that a server needs, from its command and its model's config."""
 
 import os
-from dataclasses import replace
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from importlib import metadata
+from itertools import islice
+from pathlib import Path
 from typing import Any
 
 import click
 
 from fiar.capacity import LAYOUTS
-from fiar.cli.options import SIZE, Parsed, json_option
+from fiar.cli.options import COUNT, PLOT_FILE, SIZE, Parsed, json_option
 from fiar.cli.output import print_json, printable
-from fiar.cli.plan_backends import PlannedBackends, plan_backends
-from fiar.cli.plan_options import RELEASE, PlanCommand
 from fiar.cli.plan_plot import save_plot
-from fiar.cli.plan_report import build_report, report_of_one_rank
-from fiar.cli.plan_sglang import plan_sglang
+from fiar.cli.plan_report import Report
 from fiar.cli.plan_text import print_report
-from fiar.cli.plot_file import check_plot_path
-from fiar.deployment.gpus import GPUS, GpuModel
-from fiar.deployment.server_command import ServerCommand, find_server_command
-from fiar.deployment.sglang.server import read_server
-from fiar.deployment.vllm.arguments import ServeArguments, read_arguments
-from fiar.deployment.vllm.loading import load_server
-from fiar.deployment.vllm.releases import Release
-from fiar.deployment.vllm.variables import NAMES
+from fiar.deployment.flags import Arguments, read_arguments
+from fiar.deployment.gpus import GPUS
+from fiar.deployment.launch import find_servers
+from fiar.deployment.server_command import ServerCommand
+from fiar.deployment.sglang import server as sglang
+from fiar.deployment.vllm import flags as vllm
+from fiar.deployment.vllm.releases import RELEASES, Release
+from fiar.deployment.vllm.server import BACKEND, EAGER_SWITCH
 from fiar.errors import UsageError
+
+_FLAGS = {"vLLM": vllm.FLAGS, "SGLang": sglang.FLAGS}
+
+
+class _PlanCommand(click.Command):
+    """Click reads fiar's options. The callback gets the rest as `overrides` and `pasted`."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        takes_value = {
+            name: not option.is_flag
+            for option in self.get_params(ctx)
+            if isinstance(option, click.Option)
+            for name in (*option.opts, *option.secondary_opts)
+        }
+        own, overrides, words = [], [], iter(args)
+        for word in iter(lambda: next(words, "--"), "--"):
+            name, equals, value = word.partition("=")
+            if (name := name.replace("_", "-")) in takes_value:
+                own += [name + equals + value, *islice(words, takes_value[name] and not equals)]
+            else:
+                overrides.append(word)
+        pasted = list(words)
+        if pasted[-1:] == ["--json"]:  # no server has this flag
+            own.append(pasted.pop())
+        super().parse_args(ctx, own)
+        ctx.params.update(overrides=overrides, pasted=pasted)
+        return []
+
+
+def _read_release(text: str) -> Release:
+    name = ".".join(text.strip().lower().removeprefix("v").split(".")[:2])
+    if name not in RELEASES:
+        raise UsageError(f"expected {min(RELEASES)} to {max(RELEASES)}, not {text!r:.60}")
+    return RELEASES[name]
 
 
 @click.command(
     "plan",
-    cls=PlanCommand,
+    cls=_PlanCommand,
+    options_metavar="[OPTIONS] [MODEL] [SERVER FLAGS] [-- COMMAND...]",
     epilog="\b\nExamples:\n"
     "  fiar plan --gpu h200 -- vllm serve Qwen/Qwen3-32B -tp 8 --max-num-seqs 256 --port 9000\n"
-    '  fiar plan -- "$(cat start.sh)"\n'
+    '  fiar plan --server 2 -- "$(cat deployment.yaml)"\n'
     "  fiar plan ./target --draft ./eagle3 --tp 8 --num-speculative-tokens 3 --plot plan.png",
 )
-@click.option("--gpu", type=click.Choice(list(GPUS), False), default="gb200", show_default=True)
-@click.option("--vllm-version", type=RELEASE, default="0.35", show_default=True, help="From 0.27.")
+@click.option("--gpu", type=click.Choice(list(GPUS), False), help="[default: a recipe's, or gb200]")
+@click.option(
+    "--vllm-version",
+    "release",
+    type=Parsed("version", _read_release),
+    help="From 0.27.  [default: the image's, else the installed one, else the newest]",
+)
+@click.option("--server", type=COUNT, help="Which one.  [default: the first that all-reduces]")
 @click.option(
     "--backend",
     type=click.Choice([name for name in LAYOUTS if name != "host"], False),
@@ -43,91 +86,106 @@ from fiar.errors import UsageError
 )
 @click.option("--max-workspace", "cap_bytes", type=SIZE, help="In place of FIAR_MAX_WORKSPACE.")
 @click.option(
-    "--eager-flashinfer/--no-eager-flashinfer",
-    default=None,
-    help="In place of VLLM_ALLREDUCE_USE_FLASHINFER.",
+    "--eager-flashinfer/--no-eager-flashinfer", "eager", default=None, help=f"As {EAGER_SWITCH}."
 )
-@click.option("--granularity", type=SIZE, help="The driver's allocation unit.  [default: 2MiB]")
-@click.option("--plot", type=Parsed("file", check_plot_path), help="Draw a .png, .svg or .pdf.")
+@click.option("--granularity", type=SIZE, default="2MiB", help="The driver's allocation unit.")
+@click.option("--plot", type=PLOT_FILE, help="Draw a .png, .svg or .pdf.")
 @json_option
 def command(
     overrides: list[str],
     pasted: list[str],
-    gpu: str,
-    vllm_version: Release,
+    gpu: str | None,
+    release: Release | None,
+    server: int | None,
     backend: str | None,
     cap_bytes: int | None,
-    eager_flashinfer: bool | None,
-    granularity: int | None,
-    plot: str | None,
+    eager: bool | None,
+    granularity: int,
+    plot: Path | None,
     as_json: bool,
 ) -> None:
     """Plan a vLLM or SGLang server's workspace, and show where stock vLLM fails. Needs no GPU.
 
-    COMMAND is the server's, as you would run it. It is read, never run. MODEL is a folder, a config
-    file or a Hugging Face name. It and the options from --model on override COMMAND's.
+    COMMAND is the server's command, or the text of a script or a manifest. It is read, never run.
+    MODEL is a folder, a config file or a Hugging Face name. It and the server's own flags, such as
+    --tp, override COMMAND's.
     """
-    started = (
-        find_server_command(pasted, os.environ) if pasted else ServerCommand(None, (), os.environ)
-    )
-    stand_ins = {
-        "FIAR_BACKEND": backend,
-        "FIAR_MAX_WORKSPACE": cap_bytes,
-        NAMES["eager_flashinfer"]: eager_flashinfer,
-    }
-    given = {name: str(value) for name, value in stand_ins.items() if value is not None}
-    started = replace(started, variables={**started.variables, **given})
-    if started.engine == "sglang":
-        server = read_server(started, overrides)
-        _say_ignored(server.ignored)
-        report, backends = plan_sglang(server, GPUS[gpu], granularity)
-    else:
-        arguments = read_arguments(started, overrides)
-        _require_a_server(arguments, is_pasted=bool(pasted))
-        _say_ignored(arguments.ignored)
-        report, backends = _plan_vllm(
-            started, arguments, vllm_version, GPUS[gpu], backend, granularity
-        )
-        report["notes"] += arguments.notes
-    report = {"gpu": gpu, **report}
-    if plot:
-        if not report["demands"]:
-            raise UsageError("there is no workspace to plot")
-        save_plot(plot, report, backends.candidates[0].plan)
-    if as_json:
-        print_json(report)
-    else:
-        print_report(report)
-
-
-def _plan_vllm(
-    started: ServerCommand,
-    arguments: ServeArguments,
-    release: Release,
-    gpu: GpuModel,
-    backend: str | None,
-    granularity_bytes: int | None,
-) -> tuple[dict[str, Any], PlannedBackends]:
-    if (arguments.flags.tensor_parallel_size or 1) == 1:
-        return report_of_one_rank(arguments.flags, release, gpu), PlannedBackends([], None, [])
-    stock = server = load_server(started, arguments, gpu)
-    backends = plan_backends(server, server.deployment(release), started, granularity_bytes)
-    if backend == "trtllm":
-        stock = replace(server, variables=replace(server.variables, backend=backend))
-    report = build_report(server, release, backends, stock, granularity_bytes)
-    return report, backends
-
-
-def _say_ignored(flags: tuple[str, ...]) -> None:
-    if flags:
-        click.echo(f"Ignored: {printable(' '.join(flags))}", err=True)
-
-
-def _require_a_server(arguments: ServeArguments, *, is_pasted: bool) -> None:
-    tp = arguments.flags.tensor_parallel_size
+    servers = [ServerCommand((), os.environ, "vLLM")]
+    if pasted:
+        servers = find_servers(pasted, os.environ)
+    number = server or _first_with_all_reduce(servers, overrides)
+    if number > len(servers):
+        raise UsageError(f"--server is {number}, but the command starts {len(servers)}")
+    options = {"FIAR_BACKEND": backend, "FIAR_MAX_WORKSPACE": cap_bytes, EAGER_SWITCH: eager}
+    variables = {name: str(value) for name, value in options.items() if value is not None}
+    chosen = servers[number - 1].with_variables(variables)
+    arguments = _read(chosen, overrides)
     if not arguments.flags.model:
-        raise UsageError("no model is named", remedy="Give MODEL, or a vllm serve command after --")
-    if tp is None and not is_pasted:
-        raise UsageError("the world size is missing", remedy="Give --tp")
-    if tp == 1 and not is_pasted:
-        raise UsageError("with --tp 1 there is no all-reduce to plan")
+        raise UsageError("no model is named", remedy="Give MODEL, or the server's command after --")
+    if not pasted and (arguments.flags.tensor_parallel_size or 1) == 1:
+        raise UsageError("one rank has no all-reduce to plan", remedy="Give --tp of 2 or more")
+    if arguments.ignored:
+        click.echo(f"Ignored: {printable(' '.join(arguments.ignored))}", err=True)
+
+    gpu = gpu or (chosen.gpu if chosen.gpu in GPUS else "gb200")
+    report = Report(chosen, arguments, GPUS[gpu], granularity)
+    if len(servers) > 1:
+        listed = "; ".join(f"{n}, {_describe(other)}" for n, other in enumerate(servers, 1))
+        report.notes.append(f"This is server {number}. --server picks another of: {listed}.")
+    if chosen.engine == "SGLang":
+        report.add_sglang()
+    else:
+        release = release or _own_release(chosen, report.notes)
+        report.add_vllm(release, {BACKEND: backend} if backend == "trtllm" else {})
+    values: dict[str, Any] = {"gpu": gpu, **report.values}
+    if plot:
+        if not values["demands"]:
+            raise UsageError("there are no routes to plot")
+        save_plot(plot, values, report.candidates[0].plan)
+    (print_json if as_json else print_report)(values)
+
+
+def _read(server: ServerCommand, overrides: Sequence[str] = ()) -> Arguments:
+    if server.engine not in _FLAGS:
+        raise UsageError(
+            f"the command starts {server.engine}, and fiar serves vLLM and SGLang only"
+        )
+    return read_arguments(server, _FLAGS[server.engine], overrides)
+
+
+def _first_with_all_reduce(servers: Sequence[ServerCommand], overrides: Sequence[str]) -> int:
+    """Its number, from 1. Failing that, the first with a tensor-parallel group, or the first."""
+    best = 0, 1
+    for number, server in enumerate(servers, 1):
+        if server.engine not in _FLAGS:
+            continue
+        flags = _read(server, overrides).flags
+        is_parallel = (flags.tensor_parallel_size or 1) > 1
+        if server.engine == "SGLang" and not sglang.read_options(flags).idle_reason("auto"):
+            return number
+        if server.engine == "vLLM" and is_parallel and not vllm.shards_tokens(flags):
+            return number
+        if best[0] < 1 + is_parallel:
+            best = 1 + is_parallel, number
+    return best[1]
+
+
+def _describe(server: ServerCommand) -> str:
+    text = f"{server.name} on {server.engine}" if server.name else server.engine
+    with suppress(UsageError):  # which choosing it will show
+        text += f" at TP {_read(server).flags.tensor_parallel_size or 1}"
+    return text
+
+
+def _own_release(server: ServerCommand, notes: list[str]) -> Release:
+    version = max(RELEASES)
+    if tag := re.search(r"vllm-openai[\w-]*:v(\d+\.\d+)", server.image):
+        version = tag[1]
+    else:
+        with suppress(metadata.PackageNotFoundError):
+            version = metadata.version("vllm")
+    try:
+        return _read_release(version)
+    except UsageError:
+        notes.append(f"The planner does not know vLLM {version}, and took {max(RELEASES)}.")
+        return RELEASES[max(RELEASES)]

@@ -1,84 +1,58 @@
 """The flags of `vllm serve` that bear on the all-reduce."""
 
-from collections.abc import Callable
-from typing import Any
+from types import SimpleNamespace
 
-from fiar.capacity import dtype_name
-from fiar.deployment.config_files import parse_object
-from fiar.deployment.flags import ServerFlag, one_of, read_count, read_truth
-from fiar.deployment.vllm.speculation import method_name
+from fiar.deployment import flags
+from fiar.deployment.widths import read_count
 
+# These take each rank's share of the tokens, so a model that uses them keeps its tokens sharded.
+_SHARDING_MOE_BACKENDS = ("deep_gemm_mega_moe", "flashinfer_moe_ep")
 
-def read_object(text: str) -> dict[str, Any]:
-    return {} if text.strip() in ("", "None") else parse_object(text, "the value")
-
-
-def read_compilation_object(text: str) -> dict[str, Any]:
-    """Older recipes give the mode alone."""
-    return {"mode": text} if text.isdecimal() else read_object(text)
-
-
-def _unless_auto(read: Callable[[str], Any]) -> Callable[[str], Any]:
-    return lambda text: None if text.strip().lower() in ("auto", "-1", "none") else read(text)
-
-
-def _flag(names: str, read: Callable[[str], Any], text: str, **more: Any) -> ServerFlag:
-    return ServerFlag(tuple(names.split()), read, text, **more)
-
-
-_limit = _unless_auto(read_count)
-OBJECT_READERS = (read_object, read_compilation_object)
-# The keys of --speculative-config that flags stand for.
-SPECULATIVE_KEYS = {
-    "spec_model": "model",
-    "spec_method": "method",
-    "spec_tokens": "num_speculative_tokens",
+FLAGS: flags.Flags = {
+    "--model": flags.read_text,
+    "--config": flags.read_text,
+    "--revision": flags.read_text,
+    "--hf-config-path": flags.read_text,
+    "--hf-overrides": flags.read_object,
+    "--language-model-only": flags.read_truth,
+    "--dtype": flags.read_dtype_flag,
+    "--tensor-parallel-size -tp --tp": read_count,
+    "--pipeline-parallel-size -pp": read_count,
+    "--prefill-context-parallel-size -pcp": read_count,
+    "--decode-context-parallel-size -dcp": read_count,
+    "--data-parallel-size -dp": read_count,
+    "--enable-expert-parallel -ep": flags.read_truth,
+    "--moe-backend": flags.read_text,
+    "--kernel-config": flags.read_object,
+    "--all2all-backend": flags.read_text,
+    "--nnodes -n": read_count,
+    "--spec-model --draft --speculative-model": flags.read_text,
+    "--spec-method": flags.read_text,
+    "--spec-tokens --num-speculative-tokens": read_count,
+    "--speculative-config -sc": flags.read_object,
+    "--max-num-seqs": flags.read_limit,
+    "--max-num-batched-tokens": flags.read_limit,
+    "--max-model-len": flags.read_limit,
+    "--enable-chunked-prefill": flags.read_truth,
+    "--performance-mode": flags.one_of("balanced", "interactivity", "throughput"),
+    "--enforce-eager": flags.read_truth,
+    "--optimization-level -O": flags.one_of("0", "1", "2", "3"),
+    "--compilation-config -cc": flags.read_object,
+    "--cudagraph-capture-sizes": flags.read_counts,
+    "--max-cudagraph-capture-size": flags.read_limit,
+    "--disable-custom-all-reduce": flags.read_truth,
+    "--enable-sleep-mode": flags.read_truth,
+    "--enable-dbo": flags.read_truth,
+    "--ubatch-size": flags.read_text,
+    "--additional-config": flags.read_object,
+    "--monokernel": flags.read_truth,
 }
-FLAGS = (
-    _flag("--model", str, "In place of MODEL."),
-    _flag("--config", str, "A YAML file of these flags."),
-    _flag("--revision", str, "The model's revision on the Hugging Face Hub."),
-    _flag("--hf-config-path", str, "Where the config is, if not with the model."),
-    _flag("--hf-overrides", read_object, "JSON that is laid over the model's config."),
-    _flag("--dtype", _unless_auto(dtype_name), "auto, bf16, fp16 or fp32."),
-    _flag("--tensor-parallel-size -tp --tp", read_count, "World size."),
-    _flag("--pipeline-parallel-size -pp", read_count, "Counts with --nnodes."),
-    _flag("--prefill-context-parallel-size -pcp", read_count, "Counts with --nnodes."),
-    _flag("--data-parallel-size -dp", read_count, "Counts with --nnodes and --all2all-backend."),
-    _flag("--nnodes -n", read_count, "Hosts of the whole server."),
-    _flag("--spec-model --draft --speculative-model", str, "The drafter."),
-    _flag("--spec-method", method_name, "eagle3, mtp, dspark, draft_model..."),
-    _flag("--spec-tokens --num-speculative-tokens", read_count, "Drafted tokens a step."),
-    _flag("--speculative-config -sc", read_object, "The last three as JSON."),
-    _flag("--max-num-seqs", _limit, "Requests a batch."),
-    _flag("--max-num-batched-tokens", _limit, "Tokens a batch."),
-    _flag("--max-model-len", _limit, "A number, or auto."),
-    _flag(
-        "--enable-chunked-prefill",
-        read_truth,
-        "Without it, a batch holds a whole prompt.",
-        opposite="--disable-chunked-prefill",
-        lookalike="--disable-chunked-mm-input",
-    ),
-    _flag(
-        "--performance-mode",
-        one_of("balanced", "interactivity", "throughput"),
-        "throughput doubles the default batch.",
-    ),
-    _flag("--all2all-backend", str, "Some lower the default batch."),
-    _flag("--enforce-eager", read_truth, "No compilation and no CUDA graphs."),
-    _flag("--optimization-level -O", one_of("0", "1", "2", "3"), "The pass runs from 2."),
-    _flag("--compilation-config -cc", read_compilation_object, "JSON, as in vllm serve."),
-    _flag("--cudagraph-capture-sizes", read_count, "One or more counts.", takes_several=True),
-    _flag("--max-cudagraph-capture-size", _limit, "The largest graph, in tokens."),
-    _flag(
-        "--enable-sleep-mode",
-        read_truth,
-        "The plugin then takes FlashInfer's backends.",
-        opposite="--disable-sleep-mode",
-        lookalike="--disable-sliding-window",
-    ),
-    _flag("--enable-dbo", read_truth, "Not modelled.", opposite="--disable-dbo"),
-    _flag("--additional-config", read_object, "Its decode_backend is --monokernel."),
-    _flag("--monokernel", read_truth, "Not modelled.", lookalike="--no-mm-encoder-only"),
-)
+
+
+def shards_tokens(given: SimpleNamespace) -> bool:
+    """Whether experts take sharded tokens, with a reduce-scatter in the all-reduce's place."""
+    backend = str(given.moe_backend or (given.kernel_config or {}).get("moe_backend"))
+    is_sharding = backend.lower().replace("-", "_").startswith(_SHARDING_MOE_BACKENDS)
+    return bool(given.enable_expert_parallel) and (
+        is_sharding or (given.data_parallel_size or 1) > 1
+    )

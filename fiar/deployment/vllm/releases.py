@@ -12,7 +12,6 @@ from fiar.capacity.units import MIB
 from fiar.deployment.gpus import GpuModel
 
 FUSION_WORLD_SIZES = (2, 4, 8, 16)
-DEFAULT_MAX_NUM_SEQS = 1024
 
 
 @dataclass(frozen=True)
@@ -21,7 +20,7 @@ class Release:
 
     name: str
     fusion_mib: Mapping[str, Mapping[int, float]]  # by capability, then world size
-    tuned_eager_mib: Mapping[tuple[str, int, int], float]  # by capability, world size and nodes
+    tuned_eager_mib: Mapping[tuple[str, int, int], int]  # by capability, world size and nodes
     large_gpu_batched_tokens: int
     uncompiled_architectures: frozenset[str]
     eager_by_default: bool
@@ -32,13 +31,13 @@ class Release:
     graph_rules: str | None  # of `padding.RULES`. None: by the model's runner
 
     def fusion_bytes(self, gpu: GpuModel, tp: int) -> int | None:
-        return int(self.fusion_mib[gpu.capability].get(tp, 0) * MIB) or None
+        return int(self.fusion_mib.get(gpu.capability, {}).get(tp, 0) * MIB) or None
 
-    def tuned_eager_bytes(self, gpu: GpuModel, tp: int, nodes: int) -> int | None:
-        return int(self.tuned_eager_mib.get((gpu.capability, tp, nodes), 0) * MIB) or None
-
-    def max_num_batched_tokens(self, gpu: GpuModel) -> int:
-        return self.large_gpu_batched_tokens if gpu.memory_gib >= 160 else 8192
+    def default_batch(self, gpu: GpuModel) -> tuple[int, int]:
+        """The most requests and tokens."""
+        if gpu.memory_gib < 70 or gpu.capability == "8.0":
+            return 256, 2048
+        return 1024, self.large_gpu_batched_tokens if gpu.memory_gib >= 160 else 8192
 
 
 def _names(text: str) -> frozenset[str]:

@@ -12,7 +12,6 @@ from fiar.capacity import Capacity, MnnvlLayout, element_bytes
 from fiar.capacity.buffer import merge_ranges
 from fiar.capacity.units import round_down
 from fiar.deployment.demands import MARKOV_SOURCE, STANDALONE, Caller, SizeLimits
-from fiar.deployment.vllm.releases import Release
 from fiar.deployment.vllm.server import VllmServer
 
 # The capacity error; a misaligned address in the kernel; no fusion; another all-reduce.
@@ -20,12 +19,6 @@ Effect = Literal["crash", "fault", "unfused", "bypass"]
 CallPath = Literal["fused", "eager", "hand-written"]
 Order = Literal["first", "restart", "markov", "hand-written"]
 CreatedFor = tuple[int, int]  # tokens, hidden
-_CONDITIONS = {
-    "first": (),
-    "restart": ("on a restart from the compile cache",),
-    "markov": ("if the Markov head is all-reduced, as it is up to 0.26",),
-    "hand-written": ("if a hand-written fused call comes first",),
-}
 
 
 @dataclass(frozen=True)
@@ -44,28 +37,15 @@ class Hazard:
     path: CallPath
     tokens: tuple[range, ...]
     start: Start
-    backend: str
-    buffer_bytes: int
-    conditions: tuple[str, ...]  # all of which must hold
-
-    @property
-    def is_certain(self) -> bool:
-        """A fault depends on the driver's allocation unit."""
-        return not self.conditions and self.effect != "fault"
-
-    def only(self, condition: str) -> "Hazard":
-        return replace(self, conditions=(condition, *self.conditions))
 
 
 class StockVllm:
     """One release's all-reduce decisions for one server, on FlashInfer's mnnvl or trtllm."""
 
-    def __init__(
-        self, server: VllmServer, release: Release, backend: str, granularity_bytes: int
-    ) -> None:
-        self.server, self.release, self.deployment = server, release, server.deployment(release)
-        self._backend, self._granularity_bytes = backend, granularity_bytes
-        self._limits = SizeLimits() if server.variables.batch_invariant else self.deployment.limits
+    def __init__(self, server: VllmServer, backend: str, granularity_bytes: int) -> None:
+        self.server, self.release, self.deployment = server, server.release, server.deployment()
+        self.backend, self._granularity_bytes = backend, granularity_bytes
+        self._limits = SizeLimits() if self.deployment.batch_invariant else self.deployment.limits
         self._callers = self.deployment.callers()
 
     def hazards(self) -> Iterator[Hazard]:
@@ -73,8 +53,7 @@ class StockVllm:
             for caller in self.callers(start.order):
                 for effect, path, tokens in self._failures(start, caller):
                     if spans := tuple(merge_ranges(tokens)):
-                        made = self._backend, self.buffer_bytes(start), _CONDITIONS[start.order]
-                        yield Hazard(effect, caller, path, spans, start, *made)
+                        yield Hazard(effect, caller, path, spans, start)
 
     def callers(self, order: Order) -> list[Caller]:
         return [each for each in self._callers if order == "markov" or each.source != MARKOV_SOURCE]
@@ -87,7 +66,7 @@ class StockVllm:
         if bound := self._pass_tokens(target):  # the pass is built before anything runs
             made_for = self._grown(bound, self._pass_hidden(target))
             starts.append(Start("first", made_for, first.eager_tokens if first else 0))
-            if first and not self.server.variables.no_compile_cache:
+            if first and not self.server.switch("VLLM_DISABLE_COMPILE_CACHE"):
                 starts.append(replace(first, order="restart"))
         elif first:
             starts.append(first)
@@ -103,7 +82,7 @@ class StockVllm:
         tokens, hidden = start.made_for
         layout, dtype = self._layout, self.deployment.dtype
         row_bytes = hidden * element_bytes(dtype)
-        if self._backend == "trtllm":  # it takes what it was asked for, and has no slack
+        if self.backend == "trtllm":  # it takes what it was asked for, and has no slack
             return tokens * row_bytes * layout.world_size
         oneshot_tokens = min(tokens, Capacity(layout, 0).crossover_tokens(hidden, dtype))
         allocation_bytes = layout.allocation_bytes(
@@ -118,7 +97,14 @@ class StockVllm:
     def fused_tokens(self, caller: Caller) -> int:
         """The pass fuses whole compile ranges: those that end within its bound."""
         most = self.deployment.max_num_batched_tokens
-        ends = {most, *(end for end in self.server.compilation.endpoints if end > 1)}
+        ends = {
+            most,
+            *(
+                end
+                for end in self.server.compilation.sizes("compile_ranges_endpoints") or ()
+                if end > 1
+            ),
+        }
         ends |= {self._wanted_fused_tokens(each) for each in self._callers}
         return max(end for end in {0, *ends} if end <= self._pass_tokens(caller))
 
@@ -154,7 +140,7 @@ class StockVllm:
 
     def _grown(self, tokens: int, hidden: int) -> CreatedFor:
         """With the eager path on, every request is raised to its tuned limit, if it has one."""
-        tuned_bytes = self.server.tuned_eager_bytes(self.release)
+        tuned_bytes = self.server.tuned_eager_bytes
         return max(tokens, self._within(self._limits.eager_bytes and tuned_bytes, hidden)), hidden
 
     def warm_up_calls(self, order: Order) -> list[tuple[Caller, int]]:
@@ -205,7 +191,7 @@ class StockVllm:
         self, start: Start, caller: Caller, path: CallPath, tokens: range
     ) -> Iterator[tuple[Effect, CallPath, list[range]]]:
         buffer_bytes, shape = self.buffer_bytes(start), (caller.hidden, self.deployment.dtype)
-        if self._backend == "trtllm":
+        if self.backend == "trtllm":
             admitted = working = [
                 range(1, self._within(buffer_bytes // self.server.tp, shape[0]) + 1)
             ]

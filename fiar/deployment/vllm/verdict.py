@@ -1,67 +1,88 @@
 """The verdict on one release without fiar: what goes wrong, and what the planner cannot tell."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from typing import Any
 
-from fiar.capacity import element_bytes
+from fiar.capacity import LAYOUTS, element_bytes
 from fiar.capacity.layouts import VECTOR_BYTES
 from fiar.deployment.vllm import releases
-from fiar.deployment.vllm.releases import Release
-from fiar.deployment.vllm.server import VllmServer
-from fiar.deployment.vllm.speculation import architectures
-from fiar.deployment.vllm.stock import Hazard, StockVllm
+from fiar.deployment.vllm.server import EAGER_SWITCH, VllmServer
+from fiar.deployment.vllm.stock import StockVllm
 
-_EAGER_SWITCH = "with VLLM_ALLREDUCE_USE_FLASHINFER=1"
 _FALLBACK = "on trtllm, which vLLM takes where a host has no multicast"
+_CONDITIONS = {
+    "first": "",
+    "restart": "on a restart from the compile cache",
+    "markov": "if the Markov head is all-reduced, as it is up to 0.26",
+    "hand-written": "if a hand-written fused call comes first",
+}
 
 
-@dataclass(frozen=True)
-class Verdict:
-    backend: str
-    buffer_bytes: int | None  # None: no workspace is made
-    hazards: tuple[Hazard, ...]
-    unknown: tuple[str, ...]  # why there may be more
-    refusal: str | None  # why it does not start at all
+def judge(server: VllmServer, granularity_bytes: int) -> dict[str, Any]:
+    """An entry of the report's `stock`."""
+    backend = "trtllm" if server.backend == "trtllm" else "mnnvl"
+    stock = StockVllm(server, backend, granularity_bytes)
+    buffer_bytes, allocation_bytes, refusal = None, 0, None
+    if starts := stock.starts():
+        buffer_bytes = stock.buffer_bytes(starts[0])
+        layout = LAYOUTS[backend](server.tp, granularity_bytes)
+        allocation_bytes = layout.allocation_bytes(buffer_bytes - buffer_bytes % 32)
+        if backend == "trtllm" and server.nodes > 1:
+            refusal = f"vLLM refuses trtllm across hosts, and this group spans {server.nodes}"
 
-    @property
-    def summary(self) -> str:
-        fatal = [each for each in self.hazards if each.effect in ("crash", "fault")]
-        if self.refusal or any(each.is_certain for each in fatal):
-            return "crash"
-        return "may crash" if fatal else "unknown" if self.unknown else "no crash"
-
-
-def judge(server: VllmServer, release: Release, granularity_bytes: int) -> Verdict:
-    backend = "trtllm" if server.variables.backend == "trtllm" else "mnnvl"
-    stock = StockVllm(server, release, backend, granularity_bytes)
-    starts, refusal = stock.starts(), None
-    if starts and backend == "trtllm" and server.nodes > 1:
-        refusal = f"vLLM refuses trtllm across hosts, and this group spans {server.nodes}"
-
-    hazards = _hazards(server, release, backend, granularity_bytes)
-    if server.variables.backend == "auto" and server.nodes == 1:
-        known = {(each.caller, each.path) for each in hazards if each.effect == "crash"}
+    hazards = _hazards(server, backend, granularity_bytes)
+    if server.backend == "auto" and server.nodes == 1:
+        known = {(h["source"], h["path"]) for h in hazards if h["effect"] == "crash"}
         hazards += [
-            each.only(_FALLBACK)
-            for each in _hazards(server, release, "trtllm", granularity_bytes)
-            if each.effect == "crash" and (each.caller, each.path) not in known
+            hazard
+            for hazard in _hazards(server, "trtllm", granularity_bytes, _FALLBACK)
+            if hazard["effect"] == "crash" and (hazard["source"], hazard["path"]) not in known
         ]
-    buffer_bytes = stock.buffer_bytes(starts[0]) if starts else None
-    return Verdict(backend, buffer_bytes, tuple(hazards), tuple(_unknown(stock)), refusal)
+    unknown = list(_unknown(stock))
+    # A fault depends on the driver's allocation unit, so it is never certain.
+    fatal = {(h["effect"], h["when"]) for h in hazards if h["effect"] in ("crash", "fault")}
+    verdict = "may crash" if fatal else "unknown" if unknown else "no crash"
+    return {
+        "vllm_version": server.release.name,
+        "verdict": "crash" if refusal or ("crash", "always") in fatal else verdict,
+        "compiled": server.is_compiled,
+        "backend": backend,
+        "buffer_bytes": buffer_bytes,
+        "allocation_bytes": allocation_bytes,
+        "refusal": refusal,
+        "hazards": hazards,
+        "unknown": unknown,
+    }
 
 
 def _hazards(
-    server: VllmServer, release: Release, backend: str, granularity_bytes: int
-) -> list[Hazard]:
+    server: VllmServer, backend: str, granularity_bytes: int, condition: str = ""
+) -> list[dict[str, Any]]:
     """Each once, under the most ordinary start that has it."""
-    hazards = list(StockVllm(server, release, backend, granularity_bytes).hazards())
-    if server.variables.eager_flashinfer is None and not release.eager_by_default:
-        switched = replace(server, variables=replace(server.variables, eager_flashinfer=True))
-        found = StockVllm(switched, release, backend, granularity_bytes).hazards()
-        hazards += [each.only(_EAGER_SWITCH) for each in found]
-    distinct: dict[object, Hazard] = {}
-    for each in hazards:
-        distinct.setdefault((each.effect, each.caller.source, each.path, each.tokens), each)
+    variants = {"": server}
+    if not (server.command.variable(EAGER_SWITCH) or server.release.eager_by_default):
+        variants[f"with {EAGER_SWITCH}=1"] = server.with_variables({EAGER_SWITCH: "1"})
+    distinct: dict[object, dict[str, Any]] = {}
+    for switch, variant in variants.items():
+        stock = StockVllm(variant, backend, granularity_bytes)
+        for hazard in stock.hazards():
+            caller, spans = hazard.caller, hazard.tokens
+            conditions = filter(None, [condition, switch, _CONDITIONS[hazard.start.order]])
+            entry = {
+                "effect": hazard.effect,
+                "source": caller.source,
+                "hidden": caller.hidden,
+                "path": hazard.path,
+                "tokens": [[span[0], span[-1]] for span in spans],
+                "graph_tokens": [
+                    n for n in caller.graph_tokens if any(n in span for span in spans)
+                ],
+                "when": ", ".join(conditions) or "always",
+                "backend": backend,
+                "created_for": list(hazard.start.made_for),
+                "buffer_bytes": stock.buffer_bytes(hazard.start),
+            }
+            distinct.setdefault((hazard.effect, caller.source, hazard.path, spans), entry)
     return list(distinct.values())
 
 
@@ -69,26 +90,22 @@ def _unknown(stock: StockVllm) -> Iterator[str]:
     server, deployment = stock.server, stock.deployment
     yield from server.gaps
     if stock.release.name not in releases.TESTED_RELEASES:
-        yield f"the planner is tested against {' and '.join(releases.TESTED_RELEASES)} only"
-    for name in sorted(architectures(server.target.values) & releases.OWN_ALL_REDUCE):
-        yield f"{name} has all-reduce code of its own"
-    is_used = bool(stock.starts())
-    row_bytes = [each.hidden * element_bytes(deployment.dtype) for each in deployment.callers()]
+        yield f"the planner is tested against {', '.join(releases.TESTED_RELEASES)} only"
+    row_bytes = [caller.hidden * element_bytes(deployment.dtype) for caller in deployment.callers()]
     unmodelled = {
-        "specialised decoding (--monokernel)": (
-            server.flags.monokernel
-            or (server.flags.additional_config or {}).get("decode_backend") == "latency_specialized"
-        ),
-        "two micro-batches on one workspace (--enable-dbo)": is_used and server.flags.enable_dbo,
-        "sequence parallelism": is_used and server.compilation.splits_sequences,
+        "this model's all-reduce code of its own": server.is_one_of(releases.OWN_ALL_REDUCE),
+        "specialised decoding (--monokernel)": server.is_specialised,
         "fuse_allreduce_rms under VLLM_BATCH_INVARIANT": (
-            server.variables.batch_invariant and server.compilation.fuses
-        ),
-        "a group on several hosts with no NVLink between them": is_used and not server.has_nvlink,
-        f"a row that is no multiple of {VECTOR_BYTES} bytes": (
-            is_used and any(size % VECTOR_BYTES for size in row_bytes)
+            deployment.batch_invariant and server.compilation.fuses
         ),
     }
-    yield from (
-        f"the planner has no model of {what}" for what, holds in unmodelled.items() if holds
-    )
+    if stock.starts():
+        unmodelled |= dict.fromkeys(server.other_traffic(), True) | {
+            "micro-batches on one workspace": server.has_microbatches,
+            "hosts with no NVLink between them": server.nodes > 1 and not server.gpu.has_fabric,
+            f"a row that is no multiple of {VECTOR_BYTES} bytes": any(
+                size % VECTOR_BYTES for size in row_bytes
+            ),
+        }
+    if cases := [case for case, holds in unmodelled.items() if holds]:
+        yield f"the planner has no model of {', or '.join(cases)}"

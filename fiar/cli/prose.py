@@ -1,1 +1,0 @@
-from fiar.cli.output import paragraph  # noqa: F401

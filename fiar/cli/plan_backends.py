@@ -31,7 +31,9 @@ def plan_backends(
     """The candidates in their order, and the most bytes that those which are held take together."""
     cap_bytes, limit_bytes = settings.max_workspace_bytes, deployment.cutoff_bytes()
     tunings = load_profile(settings.profile).tunings if settings.profile else ()
-    measured = {t.backend: t for t in tunings if not t.is_fallback_for_small_calls}
+    # A profile may begin with the fallback, up to a size from which its later entries serve.
+    floor_bytes = tunings and tunings[0].is_fallback_for_small_calls and tunings[0].cutoff_bytes
+    measured = {tuning.backend: tuning for tuning in tunings[bool(floor_bytes) :]}
     names = backend_order(wanted, list(measured), batch_invariant=deployment.batch_invariant)
     unfit = {
         "mnnvl": not machine.gpu.has_multicast,
@@ -42,11 +44,9 @@ def plan_backends(
         for name in names
         if not unfit.get(name)
     }
-    if len(measured) < len(tunings) and not deployment.batch_invariant:
-        floor_bytes = tunings[0].cutoff_bytes or 0  # up to which the profile chose the fallback
-        cutoffs_bytes = {
-            n: b for n, b in cutoffs_bytes.items() if n in measured and b > floor_bytes
-        }
+    if floor_bytes and wanted not in LAYOUTS and not deployment.batch_invariant:
+        past_floor = [name for name, size in cutoffs_bytes.items() if size > floor_bytes]
+        cutoffs_bytes = {name: cutoffs_bytes[name] for name in past_floor if name in measured}
     held = served_bytes({name: size for name, size in cutoffs_bytes.items() if name in measured})
 
     def candidate(name: str, cutoff_bytes: int) -> Candidate:

@@ -185,7 +185,7 @@ def _key(names: str) -> str:
 
 def _find(name: str, flags: Flags) -> tuple[str, bool]:
     """The flag that `name` means, and whether it is negated."""
-    positive = re.sub(r"^--disable-", "--enable-", re.sub(r"^--no-", "--", name))
+    positive = re.sub(r"^--no-", "--", re.sub(r"^--disable-", "--enable-", name))
     for names, read in flags.items():
         if {name, f"-{name}"} & set(names.split()):
             return names, False

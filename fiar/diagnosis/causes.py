@@ -134,14 +134,16 @@ def _capacity_failures(findings: list[Finding]) -> list[Failure]:
 def _remedy(failure: Failure, engine: Engine | None) -> str:
     """With the settings of the log's engine, or of both if the log does not show which it is."""
     known, sentences = failure.known, [failure.known.remedy]
-    place = next(place for place in SWITCHES if place in {*failure.first.places, "flashinfer"})
+    shown = next((place for place in SWITCHES if place in failure.first.places), None)
+    purpose = known.switch_off or (shown and "To do without the all-reduce that failed")
+    switches = SWITCHES[shown or "flashinfer"]
     for name, own in ("vLLM", known.vllm), ("SGLang", known.sglang):
         if engine not in (None, name.lower()):
             continue
         if own:
             sentences.append(f"In {name}, {own}")
-        if known.switch_off:
-            sentences.append(f"{known.switch_off} in {name}, {SWITCHES[place][name.lower()]}.")
+        if purpose:
+            sentences.append(f"{purpose} in {name}, {switches[name.lower()]}.")
     return " ".join(sentences)
 
 

@@ -226,6 +226,7 @@ def test_graph_buffers_that_cannot_be_exported_point_at_the_allocator(cli):
     (cause,) = report(cli, log)["causes"]
     assert (cause["kind"], cause["confidence"]) == ("allocator", "likely")
     assert "expandable_segments:True" in cause["remedy"]
+    assert "--disable-custom-all-reduce" in cause["remedy"]
 
 
 @pytest.mark.parametrize(

@@ -24,6 +24,7 @@ Flags = Mapping[str, Reader]
 _FLAG = re.compile(r"--?[A-Za-z]")
 _TRUTH = dict.fromkeys(("1", "true", "t", "yes", "y", "on"), True)
 _TRUTH |= dict.fromkeys(("0", "false", "f", "no", "n", "off"), False)
+_OPPOSITES = {"no": "--", "disable": "--enable-", "enable": "--disable-"}
 _LOOKS_LIKE_A_SWITCH = re.compile(r"--(no|enable|disable|use|skip|trust|async)-")
 _HOLDS_FLAGS = re.compile(r"(?i)\$@|args|flags|opts|options")
 
@@ -185,11 +186,11 @@ def _key(names: str) -> str:
 
 def _find(name: str, flags: Flags) -> tuple[str, bool]:
     """The flag that `name` means, and whether it is negated."""
-    positive = re.sub(r"^--no-", "--", re.sub(r"^--disable-", "--enable-", name))
+    opposite = re.sub(r"^--(no|disable|enable)-", lambda found: _OPPOSITES[found[1]], name)
     for names, read in flags.items():
         if {name, f"-{name}"} & set(names.split()):
             return names, False
-        if read is read_truth and positive in names.split():
+        if read is read_truth and opposite in names.split():
             return names, True
     longer = [names for names in flags if names.startswith(name)]
     if len(longer) > 1:

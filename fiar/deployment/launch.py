@@ -45,6 +45,8 @@ _SLURM_VARIABLES = {
 # What web pages and word processors make of a command, and what mends it.
 _TYPOGRAPHY = str.maketrans("\u2018\u2019\u201c\u201d\xa0", "''\"\" ", "\u200b\ufeff\0\1")
 _MENDS = {
+    r"(?m)^Environment=": "export ",  # systemd's
+    r"(?m)^ExecStart=": "",
     r'(?<![^\s"])[\u2013\u2014]-?(?=[a-z])': "--",
     r"\A\s*`([^`]+)`\s*\Z": r"\1",
     r"(?m)^\S*\$ |`#[^`\n]*`|\\[ \t]+(?=[-#\n])|\\\s*\Z": " ",

@@ -81,6 +81,7 @@ def test_what_cannot_be_worked_out_is_refused_by_name(cli, script, cause):
         "srun vllm serve m -tp $((SLURM_NNODES * SLURM_GPUS_ON_NODE))",
         "N=4\ncat >s.yaml <<EOF\ntensor-parallel-size: $N\nEOF\nvllm serve m --config s.yaml",
         "cat >go.sh <<'EOF'\nvllm serve m -tp $1\nEOF\nchmod +x go.sh; bash go.sh 4",
+        '[Service]\nEnvironment="N=4"\nExecStart=/opt/bin/vllm serve m -tp ${N}',
         "ID=$(docker run -d $MOUNTS $IMAGE m -tp 4)",
     ],
 )

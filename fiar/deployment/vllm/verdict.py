@@ -93,7 +93,7 @@ def _unknown(stock: StockVllm) -> Iterator[str]:
         yield f"the planner is tested against {', '.join(releases.TESTED_RELEASES)} only"
     row_bytes = [caller.hidden * element_bytes(deployment.dtype) for caller in deployment.callers()]
     unmodelled = {
-        "this model's all-reduce code of its own": server.is_one_of(releases.OWN_ALL_REDUCE),
+        "a model with all-reduce code of its own": server.is_one_of(releases.OWN_ALL_REDUCE),
         "specialised decoding (--monokernel)": server.is_specialised,
         "fuse_allreduce_rms under VLLM_BATCH_INVARIANT": (
             deployment.batch_invariant and server.compilation.fuses
@@ -108,4 +108,4 @@ def _unknown(stock: StockVllm) -> Iterator[str]:
             ),
         }
     if cases := [case for case, holds in unmodelled.items() if holds]:
-        yield f"the planner has no model of {', or '.join(cases)}"
+        yield f"the planner cannot judge {', or '.join(cases)}"

@@ -139,9 +139,10 @@ def soak_with_one_bad_element(group):
     original, calls = AllReduce.all_reduce_rmsnorm, iter(range(10**9))
 
     def faulty(*args, **options):
-        _, residual = original(*args, **options)
+        normed, residual = original(*args, **options)
         if next(calls) == 60 and group.rank() == 1:  # after the first round
             residual[0, 0] += 1
+        return normed, residual
 
     with mock.patch.object(AllReduce, "all_reduce_rmsnorm", faulty):
         return soak.run_soak(group, CPU, backend="host", hidden=64, duration_s=3, timeout_s=200)

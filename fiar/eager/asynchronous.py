@@ -5,7 +5,6 @@ It may meet its peers elsewhere first, so such a sum must hold up neither its th
 
 import threading
 from collections import deque
-from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 from weakref import WeakKeyDictionary
 
@@ -84,14 +83,13 @@ class WorkerThread:
 
     def __init__(self, ar: AllReduce) -> None:
         self._ar = ar
-        self._pool = ThreadPoolExecutor(1, "fiar-async")
         self._queue: deque[tuple[Tensor, Future]] = deque()
         self._queue_lock = threading.Lock()
-        self._thread_id: int | None = None
+        self._thread: threading.Thread | None = None
 
     def submit(self, tensor: Tensor) -> Future:
         future: Future = Future()
-        if threading.get_ident() == self._thread_id:  # a future's callback, which may wait for it
+        if threading.current_thread() is self._thread:  # a future's callback, which may wait for it
             self._run(tensor, future)
             return future
         with self._queue_lock:
@@ -99,12 +97,14 @@ class WorkerThread:
             self._queue.append((tensor, future))
         if was_idle:
             has_lock = threading.Event()
-            self._pool.submit(self._drain, has_lock)
+            # Not a pool's thread: pools refuse work once the main thread has ended.
+            self._thread = threading.Thread(target=self._drain, args=[has_lock], daemon=False)
+            self._thread.start()
             has_lock.wait()
         return future
 
     def _drain(self, has_lock: threading.Event) -> None:
-        self._thread_id, is_idle = threading.get_ident(), False
+        is_idle = False
         with self._ar._runner.lock:
             has_lock.set()
             while not is_idle:

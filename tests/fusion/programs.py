@@ -14,10 +14,11 @@ ADDS = (
     *("h = h + r", "h = r + h", "h = h.float() + r.float()", "h = r.add_(h)", "h = h + b"),
     *("h = h + r", "h = h + b + r", "h = h + r.float()", "h = h.float().add(r).to(x.dtype)", ""),
 )
+# No h.clone(): Inductor by itself lets that share memory with a sum that is also returned.
 DETOURS = (
     *("h = h.view(-1, 64).view(x.shape)", "h = h[None].squeeze(0)", "h = h.float()"),
     *("h = h.to(x.dtype)", "h = h * 0.5", "r[0] = 2", "kept += [h]", "kept += [h.abs().amax()]"),
-    *("kept += [h.to(x.dtype)]", "kept += [h.to(x.dtype), h.to(x.dtype)]", "kept += [h.clone()]"),
+    *("kept += [h.to(x.dtype)]", "kept += [h.to(x.dtype), h.to(x.dtype)]", "kept += [h * 2]"),
 )
 MEANS = "v.pow(2).mean(-1, True)", "(v * v).mean(-1, True)", "v.square().sum(-1, True) / 64"
 EPSILONS = " + 0.5", " + 1e-6", " + e", " + e.int()", " + e.float()"

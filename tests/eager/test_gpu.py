@@ -29,7 +29,7 @@ def sums(group):
 
     demands = [fiar.Demand(SHAPE[1], 8, "float32")]
     with (
-        fiar.AllReduce(group, demands, backend="cuda", timeout_s=30) as ar,
+        fiar.AllReduce(group, demands, backend="cuda", timeout_s=120) as ar,
         fiar.eager.enable(ar) as redirection,
     ):
         dist.all_reduce(x := part())

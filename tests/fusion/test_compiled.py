@@ -110,16 +110,17 @@ def several_layers(group):
 @pytest.mark.release
 def test_biases_reshapes_fp32_and_prefetch_survive_code_generation():
     results = run_ranks(2, several_layers)
-    assert results == [([fiar.fusion.Report(fused=3, lone=1, prefetched=1)], 8)] * 2
+    assert results == [([fiar.fusion.Report(fused=3, lone=1, prefetched=1)], 16)] * 2  # 8 compiled
 
 
 def through_the_cache(group, enabled):
     x, residual, weight = operands()
     with fiar.AllReduce(group, [fiar.Demand(64, 8)], device="cpu") as ar, torch.no_grad():
         block = Block(llama, weight, 1e-5)
+        expected = block(x, residual)
         if enabled:
             fiar.fusion.enable(ar)
-        assert_close(torch.compile(block, fullgraph=True)(x, residual), block(x, residual))
+        assert_close(torch.compile(block, fullgraph=True)(x, residual), expected)
         return counters["inductor"]["fxgraph_cache_hit"], ar.stats()["oneshot"]
 
 

@@ -125,7 +125,7 @@ class TrtllmLayout(Layout):
     fp32: bool = False  # a workspace serves either fp32 or the 16-bit dtypes
     # Two-shot takes what its kernel needs, as on fiar's backend. FlashInfer's own check holds it to
     # what one-shot needs, which is N / 2 times that.
-    tight: bool = False
+    tight: bool = True
 
     backend = "trtllm"
     world_sizes = (2, 4, 8, 16)

@@ -31,7 +31,6 @@ def open_allreduce(
     graph_capture: GraphCapture | None = None,
     custom_all_reduce: Any = None,
     needed_patterns: Collection[str] = (),
-    own_quantisers: Sequence[str] = (),
 ) -> AllReduce:
     """A named `backend` works or raises. 'auto', or a list, ends in the collective if none does.
 

@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 import torch
@@ -273,3 +274,24 @@ def tokens_planned_for_a_model_with_an_encoder(language_model_only):
 def test_no_room_is_kept_for_an_encoder_that_is_switched_off(host, language_model_only, tokens):
     job = tokens_planned_for_a_model_with_an_encoder
     assert host.run(job, language_model_only, env=ON) == tokens
+
+
+def run_what_the_timing_is_given(rank):
+    from fiar.engines import opening
+    from fiar.epilogues.rmsnorm import RmsNorm
+
+    norms, library = [], torch.library.Library("_C", "IMPL")
+    library.impl("rms_norm", lambda *_: None, "CPU")
+    library.impl("fused_add_rms_norm", lambda total, *_: norms.append(total), "CPU")
+    calls.tp_group().graph_capture = lambda: "vLLM's context"
+    with mock.patch.object(opening, "AllReduce", wraps=opening.AllReduce) as opened:
+        calls.stats()
+    engine, case = opened.call_args.kwargs["fallback"], calls.Case(3, 1024)
+    engine.run(case.x, RmsNorm(case.weight, case.residual, calls.EPS, 0.0))
+    is_summed = [torch.equal(total, case.total) for total in norms]
+    return is_summed, engine.graph_capture(case.x), calls.stats()["calls"]
+
+
+def test_vllms_own_sum_is_timed_with_its_one_launch_norm_and_in_its_graphs(host):
+    result = run(host, run_what_the_timing_is_given, ON | EAGER_ON)[0]
+    assert result == ([True], "vLLM's context", [])

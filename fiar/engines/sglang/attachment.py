@@ -4,6 +4,7 @@ import copy
 import logging
 from typing import Any
 
+from sglang.srt.layers import layernorm
 from sglang.srt.runtime_context import get_exec, get_parallel
 from sglang.srt.utils import is_flashinfer_available
 
@@ -60,6 +61,10 @@ class SglangAttachment(Attachment):
             backend=self._options.wanted_backend(self._settings.backend, on_gpus=on_gpus),
             fallback=stock.all_reduce,
             timeout_s=get_parallel().dist_timeout or DEFAULT_TIMEOUT_S,
+            add_rms_norm=layernorm.fused_add_rmsnorm if on_gpus else None,
+            graph_capture=group.graph_capture,
+            custom_all_reduce=group.ca_comm,
+            needed_patterns=["moe+norm"] if self._options.fusion_backend == "cutedsl" else [],
         )
         self.serve(allreduce, None, is_named=False)
         if self.workspace is None:

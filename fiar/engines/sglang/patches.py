@@ -16,6 +16,8 @@ AT_START = (
         exactly(_SCHEDULER, "Scheduler.init_model_worker", "self"),
         ".plugin:init_model_worker",
         (
+            using(f"{_LAYERS}.layernorm", "RMSNorm.forward_cuda", "fused_add_rmsnorm"),
+            Expectation(_GROUPS, "GroupCoordinator.graph_capture"),
             using(
                 _SCHEDULER,
                 "Scheduler.__init__",

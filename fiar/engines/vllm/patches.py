@@ -32,7 +32,10 @@ _REQUIRED = (
     Patch(
         Expectation(_GROUPS, "init_model_parallel_group", ("group_name",)),
         ".worker:create_group",
-        (using(_GROUPS, "initialize_model_parallel", "init_model_parallel_group", "tp"),),
+        (
+            using(_GROUPS, "initialize_model_parallel", "init_model_parallel_group", "tp"),
+            Expectation(_GROUPS, "GroupCoordinator.graph_capture"),
+        ),
     ),
     Patch(
         exactly(_WORKER, "WorkerWrapperBase.init_device", "self"),

@@ -11,7 +11,6 @@ from fiar.backends.collective import Fallback
 from fiar.engines.workspace import UnfusedKernels
 from fiar.epilogues.scaling import FP8_MAX
 
-QUANTISERS = ("fp8", "fp8-token", "fp8-group", "mxfp8", "nvfp4")  # those of `quantise`
 # The arguments of vLLM's group quantisers with which they equal fiar's.
 GROUP_LIMITS = {"eps": 1e-10, "fp8_min": -FP8_MAX, "fp8_max": FP8_MAX}
 

@@ -19,7 +19,7 @@ from fiar.engines.vllm import attention
 from fiar.engines.vllm.deployment import describe
 from fiar.engines.vllm.patches import EAGER_MODULE, ENGINE
 from fiar.engines.vllm.stamp import get_stamp, remove_stamp
-from fiar.engines.vllm.unfused import QUANTISERS, own_all_reduce, own_kernels
+from fiar.engines.vllm.unfused import own_all_reduce, own_kernels
 from fiar.engines.workspace import WorkspaceProxy
 
 _NO_METRICS = (
@@ -127,7 +127,9 @@ class VllmAttachment(Attachment):
             backend=choice.wanted,
             fallback=own_all_reduce(communicator),
             timeout_s=parallel.cpu_distributed_timeout_seconds or DEFAULT_TIMEOUT_S,
-            own_quantisers=QUANTISERS if unfused else (),
+            add_rms_norm=torch.ops._C.fused_add_rms_norm if unfused else None,
+            graph_capture=self.group.graph_capture,
+            custom_all_reduce=communicator.ca_comm,
         )
         self.serve(allreduce, unfused, is_named=choice.wanted == "collective")
         if self.workspace is None:

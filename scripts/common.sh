@@ -49,7 +49,6 @@ enter_environment() {
 enter_test_environment() {
     apt_install g++ openmpi-bin mpich iproute2 shellcheck
     enter_environment .venv-test python3 --editable '.[test,vllm]' vllm==0.36.0
-    use_packaged_nvcc_if_none
     install_sglang
 }
 
@@ -82,13 +81,4 @@ run_tests() {
     local workers=2
     ! nvidia-smi -L >/dev/null 2>&1 || workers=0
     OMP_NUM_THREADS=1 pytest -n "$workers" --dist loadgroup --no-loadscope-reorder "$@"
-}
-
-# vLLM's dependencies bring NVIDIA's compiler wheels, which is enough to compile the kernels.
-use_packaged_nvcc_if_none() {
-    if [[ -z ${CUDA_HOME:-} && ! -x /usr/local/cuda/bin/nvcc ]] && ! command -v nvcc >/dev/null; then
-        CUDA_HOME=$(echo "$VIRTUAL_ENV"/lib/python3*/site-packages/nvidia/cu13)
-        ln -sf libcudart.so.13 "$CUDA_HOME/lib/libcudart.so"
-        export CUDA_HOME
-    fi
 }

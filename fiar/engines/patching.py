@@ -14,7 +14,7 @@ from fiar.errors import SetupError
 
 @dataclass(frozen=True)
 class Expectation:
-    """The function `name` of `module` has `parameters`, and its body `uses` these names."""
+    """The function or class `name` of `module` has `parameters`, and its body `uses` these."""
 
     module: str
     name: str

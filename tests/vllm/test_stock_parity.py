@@ -110,7 +110,7 @@ def reach_of_fusion(rank):
     return (
         get_current_vllm_config().compilation_config.compile_ranges_endpoints,
         fusion.max_token_num,
-        [helper._can_use_flashinfer(each, 4)[0] for each in (x[:8], x)],
+        [helper._can_use_flashinfer(each, 4)[0] for each in (x[:256], x)],
     )
 
 
@@ -120,10 +120,11 @@ def with_microbatches():
 
 
 @pytest.mark.since((0, 35))
-def test_with_microbatches_nothing_is_fused_that_stock_leaves_unfused(host):
+def test_with_microbatches_fusion_ends_where_stocks_does(host):
     """Their threads take turns at each unfused all-reduce, so they must make equally many."""
     reach = [256, 2048], 256, [True, False]
-    assert host.run(with_microbatches, env=HOPPER_TP4 | ON) == reach
+    capped = {"FIAR_BACKEND": "host", "FIAR_MAX_WORKSPACE": "512KiB"}  # too small for 256 tokens
+    assert host.run(with_microbatches, env=HOPPER_TP4 | ON | capped) == reach
 
 
 def start_on_another_release(module, replacements, scenario):
@@ -180,8 +181,9 @@ def test_the_installed_release_fits_whole_and_is_tested():
             {"flashinfer_comm.allreduce_fusion(": "another_kernel("},
             "call_trtllm_fused_allreduce_norm no longer uses allreduce_fusion",
         ),
+        ("vllm.config.model", {"enable_sleep_mode": "sleeps"}, "no longer uses enable_sleep_mode"),
     ],
-    ids=["gone", "new parameter", "new call path"],
+    ids=["gone", "new parameter", "new call path", "a setting"],
 )
 def test_what_does_not_fit_is_named(monkeypatch, module, replacements, problem):
     alter(module, replacements, monkeypatch.setattr)

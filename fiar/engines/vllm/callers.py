@@ -43,7 +43,10 @@ def can_use_flashinfer(
     x, live = hidden_states, worker.workspace()
     if live is None:
         return original(x, tp_size)
-    if tp_size != live.world_size or x.ndim != 2 or x.itemsize != 2 or not live.takes(x):
+    if tp_size != live.world_size or x.ndim != 2 or x.itemsize != 2 or not x.is_contiguous():
+        return False, 0
+    # Microbatches must take equally many turns, so fiar adds no limit that two could straddle.
+    if not (live.takes(x) or worker.attachment().config.parallel_config.use_ubatching):
         return False, 0
     bound = worker.attachment().deployment.hand_written_token_bound(x.shape[1])
     return (True, bound) if len(x) <= bound else (False, 0)

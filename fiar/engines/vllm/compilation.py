@@ -27,15 +27,10 @@ def finish_config(original: Any, config: Any) -> None:
     if config.model_config is None or worker.runs_stock(config):
         return
     stock, passes = StockSettings.of(config), config.compilation_config.pass_config
-    try:
-        has_microbatches = config.parallel_config.use_ubatching
-        if not (isinstance(given.fuses, bool) or has_microbatches):
-            passes.fuse_allreduce_rms = stock.fuses or _fuses_though_invariant(config)
-        deployment = describe(config)
-    except AttributeError:  # a setting has moved, which the workers find too, and report
-        passes.fuse_allreduce_rms = stock.fuses
-        return
-    stamp = put_stamp(config, deployment, stock)
+    has_microbatches = config.parallel_config.use_ubatching
+    if not (isinstance(given.fuses, bool) or has_microbatches):
+        passes.fuse_allreduce_rms = stock.fuses or _fuses_though_invariant(config)
+    stamp = put_stamp(config, describe(config), stock)
     if not has_microbatches:
         _end_a_range_at(stamp.token_bound, config, given.endpoints)
 

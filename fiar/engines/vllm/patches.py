@@ -17,6 +17,21 @@ _WORKER = "vllm.v1.worker.worker_base"
 _COMMUNICATOR = "vllm.distributed.device_communicators.cuda_communicator"
 _PASS = "vllm.compilation.passes.fusion.allreduce_rms_fusion"
 
+# What the plugin reads of a config.
+_SETTINGS = (
+    using(_CONFIG, "VllmConfig", "additional_config", "device_config", "optimization_level"),
+    using(_CONFIG, "VllmConfig", "kv_transfer_config", "ec_transfer_config"),
+    using("vllm.config", "ModelConfig", "enable_sleep_mode", "hf_config", "multimodal_config"),
+    using("vllm.config", "ParallelConfig", "cpu_distributed_timeout_seconds"),
+    using("vllm.config", "ParallelConfig", "disable_custom_all_reduce", "world_size"),
+    using("vllm.config", "PassConfig", "fi_allreduce_fusion_max_size_mb"),
+    using("vllm.config", "SpeculativeConfig", "draft_model_config", "num_speculative_tokens"),
+    Expectation("vllm.config", "ModelConfig.get_hidden_size"),
+    Expectation("vllm.config", "ParallelConfig.use_ubatching"),
+    Expectation("vllm.config", "PassConfig.default_fi_allreduce_fusion_max_size_mb"),
+    Expectation("vllm.config", "PassConfig.flashinfer_max_size"),
+)
+
 _REQUIRED = (
     Patch(
         exactly(_CONFIG, "VllmConfig.__post_init__", "self", uses=("_set_compile_ranges",)),
@@ -27,6 +42,7 @@ _REQUIRED = (
                 *("VllmConfig._set_compile_ranges", "self"),
                 uses=("fuse_allreduce_rms", "compile_ranges_endpoints"),
             ),
+            *_SETTINGS,
         ),
     ),
     Patch(

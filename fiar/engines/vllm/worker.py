@@ -64,15 +64,10 @@ class VllmAttachment(Attachment):
             return "this platform's communicator has no FlashInfer all-reduce"
         if eager and envs.VLLM_BATCH_INVARIANT:  # its size limit would make a sum's bits vary
             eager.disabled, eager = True, None
-        try:
-            limits_mib = PassConfig.default_fi_allreduce_fusion_max_size_mb()
-            helper_bytes = int(limits_mib.get(group.world_size, 0) * MIB) or None
-            eager_bytes = eager and (
-                helper_bytes if eager.disabled else int(eager.max_workspace_size)
-            )
-            self.deployment = describe(config, helper_bytes, eager_bytes)
-        except AttributeError as error:  # a setting has moved
-            return str(ENGINE.mismatch(str(error)))
+        limits_mib = PassConfig.default_fi_allreduce_fusion_max_size_mb()
+        helper_bytes = int(limits_mib.get(group.world_size, 0) * MIB) or None
+        eager_bytes = eager and (helper_bytes if eager.disabled else int(eager.max_workspace_size))
+        self.deployment = describe(config, helper_bytes, eager_bytes)
         if reason := self._agree():
             return reason
         if eager is None and self.deployment.limits.largest_bytes is None:

@@ -43,7 +43,7 @@ class TrtllmBackend(FlashInferBackend):
             raise SetupError(reason)
         # A workspace takes fp32 or the 16-bit dtypes, so mixed demands need one of each.
         kinds = sorted({demand.dtype == "float32" for demand in site.settings.demands})
-        layouts = [TrtllmLayout(site.council.size, fp32=fp32, tight=True) for fp32 in kinds]
+        layouts = [TrtllmLayout(site.council.size, fp32=fp32) for fp32 in kinds]
         self._plans = [site.plan(layout, share=len(layouts)) for layout in layouts]
         self._api = import_flashinfer("comm.allreduce")
         self._ipc = import_flashinfer("comm.trtllm_ar")

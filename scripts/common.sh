@@ -55,7 +55,8 @@ enter_test_environment() {
 # Into a folder that only tests/sglang puts on the path, with no second copy of torch or CUDA.
 install_sglang() {
     uv pip install --quiet --python "$VIRTUAL_ENV" --target "$VIRTUAL_ENV/sglang" --no-deps \
-        sglang==1.0.1 transformers==5.19.0 'meteorjson>=3.13,<4' gguf zstandard
+        sglang==1.0.1 transformers==5.19.0 'meteorjson>=3.13,<4' gguf zstandard \
+        soundfile datasets pandas pyarrow multiprocess xxhash # for its server and benchmark client
 }
 
 enter_oldest_vllm_environment() {

@@ -166,7 +166,7 @@ def test_a_profile_sets_backend_strategy_and_cutoff_but_not_the_bound(host, tmp_
     assert stats["chosen_by"] == "profile"
     assert stats["routes"]["norm"] == [(64 * 2048, "trtllm"), (128 * 2048, "mnnvl")]
 
-    path.write_text(path.read_text().replace('"backend": "trtllm"', '"backend": "collective"'))
+    host.run(calls.run_on_ranks, SMALL, write_profile, path, [("collective",), *tunings])
     assert run(host, use_it, env)[0]["reason"] == "the profile found the plain collective fastest"
 
 

@@ -21,6 +21,7 @@ SEES_A_GPU = frozenset(
         "vllm.config.compilation",
         "vllm.distributed.device_communicators.flashinfer_all_reduce",
         "vllm.model_executor.layers.fused_allreduce_gemma_rms_norm",
+        "vllm.model_executor.layers.quantization.input_quant_fp8",
         "vllm.models.qwen3_5.nvidia.ops.fused_allreduce_norm_quant",
     )
 )
@@ -54,7 +55,7 @@ class StandInPlatform(Platform):
     import_kernels = manual_seed_all = set_device = answer(None)
 
     def is_cuda(self):
-        return asker_sees_a_gpu()
+        return torch.compiler.is_compiling() or asker_sees_a_gpu()  # a quantiser asks there
 
     def is_cpu(self):
         """vLLM 0.27 binds a drafter's KV cache only on platforms that it knows."""

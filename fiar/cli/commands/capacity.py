@@ -106,7 +106,7 @@ def command(
     for world_size in tp:
         settings: dict[str, Any] = {"granularity_bytes": granularity} if granularity else {}
         if backend == TrtllmLayout.backend:
-            settings |= {"fp32": dtype == "float32", "tight": True}
+            settings["fp32"] = dtype == "float32"
         layout = LAYOUTS[backend](world_size, **settings)
         capacity = Capacity(layout, workspace_buffer_bytes(layout))
         owners = capacity if max_tokens else replace(capacity, layout=_stock(layout))

@@ -1,23 +1,24 @@
 """Whether strided tensors share memory, from their addresses alone."""
 
 from types import SimpleNamespace
+from typing import Any
 
 import numpy as np
-from torch import SymInt, Tensor
+from torch import Tensor
 
 
 def overlap(first: Tensor, second: Tensor, roughly: bool = False) -> bool:
     """`roughly` also counts two that interleave."""
     test = np.may_share_memory if roughly else np.shares_memory
-    return test(*(_addresses(each, each.data_ptr()) for each in (first, second)))
+    return test(_addresses(first, first.data_ptr()), _addresses(second, second.data_ptr()))
 
 
 def views_overlap(first: Tensor, second: Tensor) -> bool:
     """For the fake tensors of a trace, which have a storage and no address."""
     if first.untyped_storage() is not second.untyped_storage():
         return False
-    views = (_addresses(t, _hint(t.storage_offset()) * t.itemsize) for t in (first, second))
-    return np.shares_memory(*views)
+    starts = [_hint(view.storage_offset()) * view.itemsize for view in (first, second)]
+    return np.shares_memory(_addresses(first, starts[0]), _addresses(second, starts[1]))
 
 
 def overlaps_itself(tensor: Tensor) -> bool:
@@ -41,6 +42,6 @@ def _addresses(tensor: Tensor, start: int) -> np.ndarray:
     return np.asarray(SimpleNamespace(__array_interface__=layout))
 
 
-def _hint(size: int | SymInt) -> int:
+def _hint(size: Any) -> int:
     """A symbolic size as it is in the traced call. int() would fix it for good."""
     return size if isinstance(size, int) else size.node.hint or 0

@@ -16,6 +16,7 @@ from torch.futures import Future
 from fiar.allreduce import AllReduce
 from fiar.backends.streams import is_capturing
 
+_IDLE_S = 0.2  # then a worker thread ends. To start one for each sum would double its cost
 # What worker threads met, by the storage of the tensor that was left unsummed.
 failures: WeakKeyDictionary[torch.UntypedStorage, Exception] = WeakKeyDictionary()
 
@@ -84,34 +85,39 @@ class WorkerThread:
     def __init__(self, ar: AllReduce) -> None:
         self._ar = ar
         self._queue: deque[tuple[Tensor, Future]] = deque()
-        self._queue_lock = threading.Lock()
+        self._changed = threading.Condition()
         self._thread: threading.Thread | None = None
+        self._has_lock = False
 
     def submit(self, tensor: Tensor) -> Future:
         future: Future = Future()
         if threading.current_thread() is self._thread:  # a future's callback, which may wait for it
             self._run(tensor, future)
             return future
-        with self._queue_lock:
-            was_idle = not self._queue
+        with self._changed:
             self._queue.append((tensor, future))
-        if was_idle:
-            has_lock = threading.Event()
-            # Not a pool's thread: pools refuse work once the main thread has ended.
-            self._thread = threading.Thread(target=self._drain, args=[has_lock], daemon=False)
-            self._thread.start()
-            has_lock.wait()
+            if self._thread is None:  # not a pool's, which refuses work once the main thread ends
+                self._thread = threading.Thread(target=self._serve, daemon=False)
+                self._thread.start()
+            self._changed.notify_all()
+            self._changed.wait_for(lambda: self._has_lock or not self._queue)
         return future
 
-    def _drain(self, has_lock: threading.Event) -> None:
-        is_idle = False
-        with self._ar._runner.lock:
-            has_lock.set()
-            while not is_idle:
-                self._run(*self._queue[0])
-                with self._queue_lock:
-                    self._queue.popleft()
-                    is_idle = not self._queue
+    def _serve(self) -> None:
+        while True:
+            with self._changed:
+                if not self._changed.wait_for(lambda: self._queue, _IDLE_S):
+                    self._thread = None
+                    return
+            with self._ar._runner.lock:
+                while job := self._take_job():
+                    self._run(*job)
+
+    def _take_job(self) -> tuple[Tensor, Future] | None:
+        with self._changed:
+            self._has_lock = bool(self._queue)
+            self._changed.notify_all()
+            return self._queue.popleft() if self._queue else None
 
     def _run(self, tensor: Tensor, future: Future) -> None:
         try:

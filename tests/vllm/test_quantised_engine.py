@@ -11,7 +11,7 @@ from tests.vllm.device import engine, models
 from tests.vllm.test_quant_pass import stand_in_for_vllms_kernels
 from tests.vllm_gpu import models as checkpoints
 
-pytestmark = [pytest.mark.release, pytest.mark.since((0, 35)), pytest.mark.timeout(1500)]
+pytestmark = [pytest.mark.release, pytest.mark.since((0, 36)), pytest.mark.timeout(1500)]
 
 
 def block_gemm(values, weight, scales, weight_scales, block, dtype):
@@ -28,8 +28,8 @@ def generate_in_fp8(arguments):
 
     _library = stand_in_for_vllms_kernels()
     for table, kernel in (
-        (linear._POSSIBLE_FP8_BLOCK_KERNELS, linear.TritonFp8BlockScaledMMKernel),
-        (linear._POSSIBLE_FP8_KERNELS, linear.ChannelWiseTorchFP8ScaledMMLinearKernel),
+        (linear._POSSIBLE_FP8_BLOCK_KERNELS, linear.TritonFp8BlockLinearKernel),
+        (linear._POSSIBLE_FP8_KERNELS, linear.ChannelWiseTorchFp8LinearKernel),
     ):
         table[PlatformEnum.OOT] = [kernel]
         kernel.is_supported = classmethod(lambda *_: (True, None))

@@ -19,6 +19,7 @@ _RESHAPES = (
     *(_ATEN.reshape.default, _ATEN.view.default, _ATEN.unsqueeze.default),
     *(_ATEN.squeeze.dim, _ATEN.squeeze.dims),
 )
+_CONSTANTS = _ATEN.scalar_tensor.default, _ATEN.full.default
 _SOME_TOKENS = 7  # in a template, for a count that the graph leaves open
 
 
@@ -175,6 +176,8 @@ def _is_same(template: Any, actual: Any, bound: dict[fx.Node, fx.Node]) -> bool:
     template, actual = unshaped(template), unshaped(actual)
     if template.op == "placeholder":
         return bound.setdefault(template, actual) is actual
+    if template.target == _ATEN.scalar_tensor.default:  # which Inductor may have folded to `full`
+        return actual.target in _CONSTANTS and actual.args[-1] == template.args[0]
     if (template.target, template.kwargs) != (actual.target, actual.kwargs):
         return False
     pairs = itertools.zip_longest(template.args, actual.args, fillvalue=...)

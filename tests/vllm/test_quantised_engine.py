@@ -48,7 +48,8 @@ def generate_in_fp8(arguments):
 def test_every_quantiser_after_a_sum_is_fused(host, make, pattern):
     folder = Path(host.folder, pattern)
     make(256).save(folder)
-    arguments = models.engine_arguments(str(folder), 2, max_tokens=128)
+    # One request at a time, or a batch and its last bits would depend on when each arrives.
+    arguments = models.engine_arguments(str(folder), 2, max_tokens=128, max_num_seqs=1)
     cold = host.run(generate_in_fp8, arguments, env=ON | {"FIAR_BACKEND": "host"})
     counts = dict.fromkeys(("norm", pattern), 0)
     for call in cold["fiar_stats"][0]["calls"]:

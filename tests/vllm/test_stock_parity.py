@@ -25,7 +25,10 @@ def observe(rank):
     """All that the plugin could change, after some calls of each kind."""
     from vllm.config import get_current_vllm_config
 
+    from fiar.engines.vllm import worker
+
     config = get_current_vllm_config()
+    worker.workspace()  # as a worker does once it has its device
     calls.check_sum(3, 1024)
     calls.check_gemma_helper(3, 1024)
     fusion = calls.make_pass()

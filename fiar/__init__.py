@@ -11,12 +11,14 @@ if TYPE_CHECKING:
     from fiar.cluster.bootstrap import init
     from fiar.epilogues.hyper_connection import HyperConnection
     from fiar.epilogues.moe_finalize import MoEFinalize
+    from fiar.gemm.linear import Gemm, linear
 
 __version__ = "0.2.0"
 __all__ = [
     "AllReduce",
     "Demand",
     "FiarError",
+    "Gemm",
     "HyperConnection",
     "MoEFinalize",
     "PeerError",
@@ -24,12 +26,15 @@ __all__ = [
     "SetupError",
     "UsageError",
     "init",
+    "linear",
 ]
 
 _NEEDS_TORCH = {
     "AllReduce": "fiar.allreduce",
     "HyperConnection": "fiar.epilogues.hyper_connection",
     "MoEFinalize": "fiar.epilogues.moe_finalize",
+    "Gemm": "fiar.gemm.linear",
+    "linear": "fiar.gemm.linear",
     "init": "fiar.cluster.bootstrap",
 }
 

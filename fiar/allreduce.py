@@ -27,6 +27,7 @@ from fiar.backends.settings import (
 from fiar.backends.streams import StreamOrder, is_capturing
 from fiar.backends.tags import different_call
 from fiar.calls.call import Call
+from fiar.calls.gemms import Gemms
 from fiar.calls.halves import route_half
 from fiar.calls.runner import Runner
 from fiar.calls.wrappers import is_wrapper, refuse_dtensor
@@ -47,8 +48,10 @@ from fiar.epilogues.rmsnorm import RmsNorm
 from fiar.epilogues.scaling import FP8
 from fiar.epilogues.step import COLLECTIVES, Epilogue, Prologue, Quantiser
 from fiar.errors import PeerError, UsageError
+from fiar.gemm.linear import Gemm
 from fiar.ops import library, tracing
-from fiar.quant import Quantised
+from fiar.ops import linear as linear_op
+from fiar.quant import FP8Weight, Quantised
 from fiar.selection.selector import Selector, check_backend_name
 
 logger = logging.getLogger("fiar")
@@ -139,11 +142,12 @@ class AllReduce:
         self._runner = Runner(
             self._prepare, self._release, self._compare_tags if check_shapes else None, streams
         )
+        self.gemms = Gemms(self._runner, self.device, settings.batch_invariant)
         self.name = library.register(self)
         if self.rank == 0:
             self._log_selection()
 
-    def all_reduce(self, x: Tensor | Prologue, *, out: Tensor | None = None) -> Tensor:
+    def all_reduce(self, x: Tensor | Prologue | Gemm, *, out: Tensor | None = None) -> Tensor:
         """The sum of `x` over the ranks. `out` may be `x`."""
         key = None
         if is_dynamo_compiling():
@@ -156,11 +160,11 @@ class AllReduce:
                 if self._runner.attempt(call, (x, total, None), (total,)):
                     return total
         run = self._trace if is_dynamo_compiling() else self._runner.run
-        return run(Pattern.of(x, _SUM), (out,), None, key)[0]
+        return run(self.gemms.pattern(x, _SUM), (out,), None, key)[0]
 
     def all_reduce_rmsnorm(
         self,
-        x: Tensor | Prologue,
+        x: Tensor | Prologue | Gemm,
         weight: Tensor,
         residual: Tensor | None = None,
         eps: float = 1e-6,
@@ -198,18 +202,18 @@ class AllReduce:
         norm = RmsNorm(weight, residual, eps, weight_bias)
         run = self._trace if is_dynamo_compiling() else self._runner.run
         if fp8_scale is None:
-            normed, added = run(Pattern.of(x, norm), (out, residual_out), prefetch, key)
+            normed, added = run(self.gemms.pattern(x, norm), (out, residual_out), prefetch, key)
             return normed, added
         one_float("fp8_scale", fp8_scale)
         if out is not None:
             require_tensor("out", out, (FP8,))
-        pattern = Pattern.of(x, norm, FP8Static(fp8_scale), False)
+        pattern = self.gemms.pattern(x, norm, FP8Static(fp8_scale), False)
         _, added, values = run(pattern, (None, residual_out, out), prefetch)
         return values, added
 
     def all_reduce_rmsnorm_quant(
         self,
-        x: Tensor | Prologue,
+        x: Tensor | Prologue | Gemm,
         weight: Tensor,
         quantiser: Quantiser,
         residual: Tensor | None = None,
@@ -228,16 +232,45 @@ class AllReduce:
         values, scales, added, normed = (None,) * 4 if out is None else out
         norm = RmsNorm(weight, residual, eps, weight_bias)
         run = self._trace if is_dynamo_compiling() else self._runner.run
-        pattern = Pattern.of(x, norm, quantiser, bool(keep_norm) or normed is not None)
+        pattern = self.gemms.pattern(x, norm, quantiser, bool(keep_norm) or normed is not None)
         if isinstance(quantiser, FP8Static):
             normed, added, values = run(pattern, (normed, added, values), prefetch)
             return Quantised(values, quantiser.scale, added, normed)
         normed, added, values, scales = run(pattern, (normed, added, values, scales), prefetch)
         return Quantised(values, scales, added, normed)
 
+    def all_reduce_rmsnorm_linear(
+        self,
+        x: Tensor | Prologue | Gemm,
+        norm_weight: Tensor,
+        linear_weight: Tensor | FP8Weight,
+        residual: Tensor | None = None,
+        eps: float = 1e-6,
+        weight_bias: float = 0.0,
+        *,
+        bias: Tensor | None = None,
+    ) -> tuple[Tensor, Tensor]:
+        """`all_reduce_rmsnorm`, and the GEMM that reads the norm, whose weight loads meanwhile.
+
+        Arguments:
+            x: [..., hidden], a `Gemm` or a `MoEFinalize`.
+            norm_weight: [hidden]. The norm is scaled by `norm_weight + weight_bias`.
+            linear_weight: [n, hidden] in the dtype of `x`, or a `quant.FP8Weight`, for which the
+                norm is quantised in the same kernel.
+            residual: like `x`.
+            bias: [n] in the dtype of `x`.
+
+        Returns:
+            The product, [..., n], and the new residual, [..., hidden], in the dtype of `x`.
+        """
+        norm = RmsNorm(norm_weight, residual, eps, weight_bias)
+        if is_dynamo_compiling():
+            return linear_op.trace(self.name, x, norm, linear_weight, bias)
+        return self.gemms.norm_then_linear(x, norm, linear_weight, bias)
+
     def all_reduce_fused(
         self,
-        x: Tensor | Prologue,
+        x: Tensor | Prologue | Gemm,
         epilogue: Epilogue,
         *,
         out: Sequence[Tensor | None] = (),
@@ -249,7 +282,7 @@ class AllReduce:
         if not isinstance(out, tuple | list):
             raise UsageError(f"out must be a tuple of the outputs, not {type(out).__name__}")
         run = self._trace if is_dynamo_compiling() else self._runner.run
-        return tuple(run(Pattern.of(x, epilogue), out, prefetch))
+        return tuple(run(self.gemms.pattern(x, epilogue), out, prefetch))
 
     def reduce_scatter(self, x: Tensor) -> Tensor:
         """This rank's share of the sum of `x`, with the dtypes and the bits of `all_reduce`.

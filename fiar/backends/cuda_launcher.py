@@ -1,6 +1,7 @@
 """Launches fiar's GPU kernel on memory that somebody else has mapped."""
 
-from collections.abc import Sequence
+import struct
+from collections.abc import Callable, Sequence
 from concurrent import futures
 from contextlib import suppress
 from dataclasses import dataclass
@@ -18,11 +19,13 @@ from fiar.capacity import CudaLayout, Launch
 from fiar.capacity.layouts import VECTOR_BYTES
 from fiar.cluster.deadline import call_with_deadline, start_thread
 from fiar.epilogues.pattern import Pattern
+from fiar.epilogues.plain import Product
 from fiar.errors import PeerError, name_ranks
 
 _CURRENT_STREAM = -1
 _NAMING_S = 1.0  # for the failed launch to name every absent rank
 _CUT_ANYWHERE = ("sum", "scatter+sum", "shard+gather")  # no step of these knows of rows
+_GEMM_TOKENS = 64  # the most that fiar's GEMM takes
 _POLL_S = 0.05
 _BLOCK_VECTORS = 16 * WARP  # what a block of either strategy can hold
 
@@ -90,6 +93,13 @@ class CudaLauncher:
         self._timeout_ns = pinned(1, dtype=torch.int64).numpy()
         self.timeout_s = timeout_s
         self._streams = streams or StreamOrder(device)
+        # A GEMM that starts early fills the SMs while it waits. If two workspaces let one do so,
+        # each could keep the other's GEMM off a different GPU.
+        self._has_gpu_to_itself = gpu_share == 1 and earlier_claims == 0
+        self._workspace = load_launcher().pack_workspace(
+            *(mapping.rank, list(mapping.peers), mapping.multicast, mapping.buffer_bytes),
+            *(self._status_memory.data_ptr(), self._timeout_ns.ctypes.data),
+        )
 
     @property
     def timeout_s(self) -> float:
@@ -128,17 +138,20 @@ class CudaLauncher:
             row_vectors,
             any(step.reduces_rows for step in pattern.steps),
         )
+        overlaps = pattern.feeds_gemm and self._has_gpu_to_itself
+        pdl = (
+            self._pdl
+            or overlaps
+            or (isinstance(pattern.prologue, Product) and self._has_gpu_to_itself)
+        )
+        release_early = self._release_early or overlaps
         native = load_launcher().bind(
             self.device.index,
-            mapping.rank,
-            list(mapping.peers),
-            mapping.multicast,
-            mapping.buffer_bytes,
-            self._status_memory.data_ptr(),
-            self._timeout_ns.ctypes.data,
+            self._workspace,
             self._streams.last_handle_address,
-            self._pdl,
-            self._release_early,
+            pdl,
+            release_early,
+            pdl and release_early and shape.tokens <= _GEMM_TOKENS,
             operand_rules(pattern, launch.rows.start, VECTOR_BYTES),
             [each if isinstance(each, int) else 0 for step in words for each in step],
             len(words[0]),
@@ -155,6 +168,15 @@ class CudaLauncher:
             self.check()
             return native(self._streams.enter(), *arguments)
 
+        def after_gemm(launch_gemm: Callable[..., None], *arguments: object) -> bool:
+            self.check()
+            stream, (world_size, _, wire_ns) = self._streams.enter(), self._target
+            call = struct.pack("II", vectors, strategy == "twoshot")  # Destination, in call.h
+            launch_gemm(world_size, wire_ns, call + self._workspace)
+            return native(stream, 0, *arguments)
+
+        if isinstance(pattern.prologue, Product):
+            return Kernel(after_gemm)
         return Kernel(in_order, partial(native, _CURRENT_STREAM))
 
     def check(self, wait: bool = False) -> None:

@@ -48,6 +48,8 @@ def run_bench(
     has_ranks = method == "ranks" or (method == "layer" and group.size() > 1)
     if method == "layer" and device.type != "cuda":
         raise UsageError("--method layer needs a GPU")
+    if has_ranks and sweep.weights != "same":
+        raise UsageError("--weights goes with one process, which stands for --tp ranks")
     if not has_ranks and (device.type != "cuda" or group.size() > 1):
         raise UsageError(f"--method {method} needs a GPU, and runs as one process")
     if not has_ranks and method != "concurrent":

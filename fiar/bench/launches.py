@@ -1,8 +1,9 @@
 """Calls of a pattern straight on a kernel, for ranks that have no AllReduce."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
+from fiar.backends.base import Kernel
 from fiar.backends.cuda_launcher import CudaLauncher
 from fiar.backends.flashinfer import import_flashinfer
 from fiar.calls.signature import Signature
@@ -24,10 +25,19 @@ FLASHINFER_PATTERNS = {
 
 
 def bind_call(launcher: CudaLauncher, pattern: Pattern, strategy: Strategy) -> PatternCall:
-    kernel = launcher.bind(pattern, Launch(slice(0, pattern.shape.tokens), strategy))
-    signature = Signature(pattern, launcher.device)
+    """Binds `pattern` now, and any other at its first call."""
+    bound: dict[Hashable, tuple[Kernel, Signature]] = {}
+
+    def bind(pattern: Pattern) -> tuple[Kernel, Signature]:
+        if pattern.variant not in bound:
+            kernel = launcher.bind(pattern, Launch(slice(0, pattern.shape.tokens), strategy))
+            bound[pattern.variant] = kernel, Signature(pattern, launcher.device)
+        return bound[pattern.variant]
+
+    bind(pattern)
 
     def call(pattern: Pattern, outputs: Sequence[Any], prefetch: Any = None) -> None:
+        kernel, signature = bind(pattern)
         if not kernel.launch(*signature.inputs_of(pattern), *outputs, prefetch):
             raise ValueError("the kernel takes only dense tensors of the shapes it was bound to")
 

@@ -1,4 +1,4 @@
-"""The layer method: the time that a call adds to the GEMMs around it, whose weights are cold."""
+"""The layer method: times a sublayer, which is a GEMM, the call, a GEMM and a small kernel."""
 
 import itertools
 import statistics
@@ -6,135 +6,195 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from fiar.bench.bound import Bound, bare
-from fiar.bench.models import MODELS
+from fiar.allreduce import AllReduce
+from fiar.bench.bound import Bound, bare, new_outputs
+from fiar.bench.layers import Layers
+from fiar.bench.models import layer_shapes
 from fiar.bench.peers import Lineup
 from fiar.bench.ranks import TimedOnRanks
 from fiar.bench.results import Contender, OnProgress, Row, Sweep, interleave, spread
+from fiar.bench.rivals import gemms
 from fiar.bench.rivals.solo import NOT_SOLO, solo_rivals
-from fiar.bench.solo_contenders import Graphed, SoloContender, auto_strategy
+from fiar.bench.solo_contenders import Graphed, SoloContender, Surroundings, auto_strategy
 from fiar.bench.solo_workspaces import FiarSolo
 from fiar.cluster.council import Council
-from fiar.epilogues.operand import Shape
-from fiar.verify.cases import Case
-from fiar.verify.patterns import PatternCase
+from fiar.epilogues.plain import Input, Product
+from fiar.gemm import kernel, tuning
+from fiar.gemm.linear import Gemm, multiply
+from fiar.gemm.operands import Operands
+from fiar.gemm.tuning import Chain
+from fiar.verify.cases import EPS
 
-_LAYERS = 8  # their weights are several times any L2 cache
 _NOT_ON_ONE_GPU = NOT_SOLO | {
-    "the rivals with a wire": "the simulated wire is a pause inside fiar's own kernel"
+    "the baselines with a wire": "the simulated wire is a pause inside fiar's own kernel"
 }
 
 
-class Layers:
-    """One rank's GEMMs. Each that comes before a call writes `x`, as `case` expects of the last."""
-
-    def __init__(self, model: str, tokens: int, ranks: int, rank: int, like: Tensor) -> None:
-        generator, shapes = torch.Generator(like.device).manual_seed(0), MODELS[model]
-
-        def new(*size: int) -> Tensor:
-            return like.new_empty(size).normal_(std=size[-1] ** -0.5, generator=generator)
-
-        self._steps = []
-        for inputs, outputs, is_replicated in shapes.sublayers * _LAYERS:
-            width = outputs if is_replicated else max(outputs // ranks, 1)
-            activations = new(ranks, tokens, max(inputs // ranks, 1))
-            before, after = new(shapes.hidden, activations.shape[-1]), new(width, shapes.hidden)
-            self._steps.append((activations[rank].clone(), before, after, new(tokens, width)))
-        parts = torch.stack([each.clone() @ before.T for each in activations])
-        self.case = Case(parts, new(tokens, shapes.hidden), new(shapes.hidden))
-        self.x, self.calls = parts[rank].clone(), len(self._steps)
-
-    def around(
-        self, index: int, call: Callable[..., object], out: Tensor, prefetches: bool = False
-    ) -> None:
-        activations, before, after, result = self._steps[index]
-        torch.mm(activations, before.T, out=self.x)
-        call(after) if prefetches else call()
-        torch.mm(out, after.T, out=result)
-
-    def run(self, call: Callable[[], Sequence[Tensor]]) -> Sequence[Tensor]:
-        """For a call that returns its outputs."""
-        for activations, before, after, result in self._steps:
-            torch.mm(activations, before.T, out=self.x)
-            outputs = call()
-            torch.mm(outputs[0], after.T, out=result)
-        return outputs
+class Entry(NamedTuple):
+    contender: Contender
+    wire_us: float = 0
+    result: Tensor | None = None  # the last product, where there is a call to make it right
 
 
 def run_layer(
     group: dist.ProcessGroup, device: torch.device, sweep: Sweep, tp: int, progress: OnProgress
 ) -> dict[str, Any]:
     """One process stands for `tp` ranks. More are real ranks."""
-    council, like = (
-        Council.of(group, sweep.timeout_s),
-        torch.empty(0, dtype=getattr(torch, sweep.dtype), device=device),
-    )
+    council = Council.of(group, sweep.timeout_s)
+    like = torch.empty(0, dtype=getattr(torch, sweep.dtype), device=device)
     cells, rows = list(itertools.product(sweep.models, sweep.tokens)), []
     with ExitStack() as stack:
         lineup = Lineup(stack, group, device, sweep, False) if council.size > 1 else None
         skipped = lineup.skipped if lineup else dict(_NOT_ON_ONE_GPU)
+        skipped |= gemms.UNTIMED
+        place = council.rank, council.size if lineup else tp
         for done, (model, tokens) in enumerate(cells, 1):
-            layers = Layers(model, tokens, council.size if lineup else tp, council.rank, like)
-            if lineup:
-                entries, calls = list(_on_ranks(layers, lineup, council)), layers.calls
-            else:
-                entries, calls = list(_alone(layers, sweep, skipped)), 1
-            cell = {"model": model, "tokens": tokens, "hidden": layers.x.shape[1]}
-            rows += [cell | row for row in _measure(entries, calls, sweep, council)]
+            shapes = layer_shapes(model, place[1])
+            layers = Layers(shapes, sweep.weights, tokens, place, like, skipped)
+            entries = (
+                _on_ranks(layers, lineup, council) if lineup else _alone(layers, sweep, skipped)
+            )
+            cell = {"model": model, "tokens": tokens, "hidden": shapes.hidden}
+            cell |= {"dtype": sweep.dtype, "weights": sweep.weights, "vendors": layers.vendor_names}
+            measured = _measure(list(entries), layers, sweep.repeats, council)
+            rows += [cell | row for row in measured]
             progress(done, len(cells))
     reasons = [{"implementation": name, "reason": reason} for name, reason in skipped.items()]
     return {"rows": rows, "skipped": reasons}
 
 
-# With its simulated wire in microseconds. The GEMMs alone are first.
-Entry = tuple[Contender, float]
-
-
 def _alone(layers: Layers, sweep: Sweep, skipped: dict[str, str]) -> Iterator[Entry]:
-    sums, x = layers.case, layers.x
-    case = PatternCase(sums.norm_pattern(x), sums)
-    strategy = auto_strategy(len(sums.inputs), Shape(x.shape, x.dtype))
-    yield Graphed("gemms", layers.calls, partial(layers.around, call=lambda: None, out=x)), 0
-    for wire_us, prefetches in itertools.product(dict.fromkeys([0, sweep.wire_us]), (False, True)):
-        own = FiarSolo(
-            sums, case.pattern, strategy, layers.calls, sweep.pdl, True, round(wire_us * 1000)
-        )
-        own.name += "+prefetch" * prefetches
-        around = partial(layers.around, prefetches=prefetches)
-        yield SoloContender(own, case, around), wire_us
-    rivals = solo_rivals(case, strategy, lambda _: layers.calls, sweep.pdl, layers.around, skipped)
-    yield from ((rival, 0) for rival in rivals)
+    """The vendors' GEMMs with no call are first."""
+    case, calls = layers.case, layers.calls
+    strategy = auto_strategy(len(case.sums.inputs), case.pattern.shape)
+    outputs = _settled_outputs(layers)
+    yield Entry(Graphed("vendor-gemms", calls, partial(layers.around, call=lambda _: outputs)))
+    yield Entry(Graphed("fiar-gemms", calls, partial(_own_gemms_alone, layers, outputs)))
+    forms = {
+        "fiar-cuda": partial(_between_vendors, layers, False),
+        "fiar-cuda+prefetch": partial(_between_vendors, layers, True),
+        "fiar-cuda+linear": partial(_hidden, layers, False),
+        "fiar-cuda+gemm+linear": partial(_hidden, layers, True),
+    }
+    for wire_us, (name, form) in itertools.product(
+        dict.fromkeys([0, sweep.wire_us]), forms.items()
+    ):
+        wire_ns = round(wire_us * 1000)
+        own = FiarSolo(case.sums, case.pattern, strategy, calls, sweep.pdl, True, wire_ns)
+        own.name = name
+        yield Entry(SoloContender(own, case, form, exact=False), wire_us, layers.result)
+    around: Surroundings = partial(_between_vendors, layers, False)
+    for rival in solo_rivals(case, strategy, lambda _: calls, sweep.pdl, around, skipped):
+        yield Entry(rival)
+
+
+def _between_vendors(
+    layers: Layers, prefetches: bool, index: int, call: Callable[..., object], outputs: list[Any]
+) -> None:
+    def on(x: Tensor) -> list[Any]:
+        prefetch = [layers.after_operands(index, outputs).weight] if prefetches else []
+        call(layers.case.pattern._replace(prologue=Input(x)), outputs, *prefetch)
+        return outputs
+
+    layers.around(index, on)
+
+
+def _hidden(
+    layers: Layers, sends: bool, index: int, call: Callable[..., object], outputs: list[Any]
+) -> None:
+    """As `all_reduce_rmsnorm_linear` chooses, on a tensor or with `sends` on a Gemm."""
+    before, _, (first, second) = layers.sublayers[index]
+    after, chain = layers.after_operands(index, outputs), Chain(True, True, second)
+    if sends and (tiling := tuning.choose(before, Chain(True, False, first, True))):
+        like = layers.case.pattern.prologue.reference()
+        prologue: Input = Product(like, kernel.sender(before, tiling, True))
+    else:
+        prologue = Input(first(before))
+    is_own = tuning.choose(after, chain) is not None
+    pattern = layers.case.pattern._replace(prologue=prologue, feeds_gemm=is_own)
+    call(pattern, outputs, None if is_own else after.weight)
+    layers.end_sublayer(multiply(after, chain))
+
+
+def _own_gemms_alone(layers: Layers, outputs: list[Any], index: int) -> None:
+    """Whether or not they are the faster."""
+
+    def own(operands: Operands, chain: Chain) -> Tensor:
+        if not (timing := tuning.measure(operands, chain)):
+            return chain.vendor(operands)
+        out = operands.x.new_empty(operands.result_size, dtype=operands.dtype)
+        kernel.launch(operands, timing.tiling, True, out)
+        return out
+
+    before, _, (first, second) = layers.sublayers[index]
+    own(before, Chain(True, False, first, True))
+    layers.end_sublayer(own(layers.after_operands(index, outputs), Chain(True, True, second)))
+
+
+def _settled_outputs(layers: Layers) -> list[Any]:
+    """Those of the call, for GEMMs that are timed without it."""
+    _, norm, quantiser, *_ = layers.case.pattern
+    results = [*norm.reference(layers.case.sums.total(), False)]
+    results += quantiser.reference(results[0]) if quantiser else ()
+    outputs = zip(new_outputs(layers.case), results, strict=True)
+    return [output if output is None else output.copy_(result) for output, result in outputs]
 
 
 def _on_ranks(layers: Layers, lineup: Lineup, council: Council) -> Iterator[Entry]:
-    case = PatternCase(layers.case.norm_pattern(layers.x), layers.case)
-    for bound in (
-        Bound("gemms", bare(case), lambda: [layers.x]),
-        *lineup.bind(lambda: case, "graph"),
-    ):
-        whole = replace(bound, call=partial(layers.run, bound.call))
-        yield TimedOnRanks(whole, "graph", council), 0
+    """A baseline is bound to one input, which the GEMM before it writes."""
+    case, outputs = layers.case, _settled_outputs(layers)
+    x, sums = case.pattern.prologue.reference(), case.sums
+
+    def between(call: Callable[[], Sequence[Tensor]]) -> Sequence[Tensor]:
+        for index, (before, _, (_, second)) in enumerate(layers.sublayers):
+            torch.mm(before.x, before.weight.T, out=x)
+            outputs = call()
+            layers.end_sublayer(second(layers.after_operands(index, outputs)))
+        return outputs
+
+    def hidden(ar: AllReduce) -> Sequence[Tensor]:
+        for before, after, _ in layers.sublayers:
+            gemm = Gemm(before.x, before.weight, constant=True)
+            y, added = ar.all_reduce_rmsnorm_linear(gemm, sums.weight, after, sums.residual, EPS)
+            layers.end_sublayer(y)
+        return [added]
+
+    bounds = [Bound("vendor-gemms", case, lambda: outputs), *lineup.bind(lambda: case, "graph")]
+    for bound in bounds:
+        whole = replace(bound, call=partial(between, bound.call), exact=False)
+        yield Entry(TimedOnRanks(whole, "graph", council))
+    if ar := lineup.own.get("fiar-cuda"):
+        with_residual = replace(sums, inputs=torch.cat([sums.inputs, sums.residual[None]]))
+        added = bare(replace(case, sums=with_residual))
+        bound = Bound("fiar-cuda+gemm+linear", added, partial(hidden, ar))
+        yield Entry(TimedOnRanks(bound, "graph", council), 0, layers.result)
 
 
-def _measure(entries: Sequence[Entry], calls: int, sweep: Sweep, council: Council) -> Iterator[Row]:
-    """Each time is set against that of the GEMMs alone in the same round, on the slowest rank."""
-    own_times = interleave([contender for contender, _ in entries], sweep.repeats)
-    gemms, *others = torch.tensor(council.gather(own_times, "the benchmark")).amax(0) / calls
-    for (contender, wire_us), times in zip(entries[1:], others, strict=True):
-        added = (times - gemms).tolist()
+def _measure(entries: list[Entry], layers: Layers, repeats: int, council: Council) -> Iterator[Row]:
+    """Each time is set against the vendors' GEMMs alone in the same round, on the slowest rank."""
+    own_times = interleave([entry.contender for entry in entries], repeats)
+    all_times = torch.tensor(council.gather(own_times, "the benchmark")).amax(0)
+    all_times /= layers.calls if council.size > 1 else 1
+    gpu = torch.cuda.get_device_properties(layers.result.device)
+    bytes_per_us = gpu.memory_clock_rate * gpu.memory_bus_width / 4e3  # kHz, bits, double rate
+    for (contender, wire_us, result), times in zip(entries, all_times, strict=True):
+        added, time_us = (times - all_times[0]).tolist(), statistics.median(times.tolist())
+        wrong = 0 if contender is entries[0].contender else contender.wrong()
+        wrong += 0 if result is None else layers.wrong(result)
         yield {
-            "dtype": sweep.dtype,
             "implementation": contender.name,
             "strategy": contender.strategy,
             "wire_us": wire_us,
-            "gemms_us": round(statistics.median(gemms.tolist()), 3),
+            "time_us": round(time_us, 3),
+            "gemms_us": round(statistics.median(all_times[0].tolist()), 3),
             "added_us": round(statistics.median(added), 3),
             "spread_us": spread(added),
-            "wrong": sum(council.gather(contender.wrong(), "the benchmark")),
+            "hbm_share": round(layers.weight_bytes / time_us / bytes_per_us, 3),
+            "wrong": sum(council.gather(wrong, "the benchmark")),
         }

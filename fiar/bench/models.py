@@ -1,24 +1,64 @@
-"""The shapes of well-known models' layers, for the layer method. No torch."""
+"""The shapes of one rank's GEMMs in a model's layer, for the layer method. No torch."""
 
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from fiar.capacity.units import whole_number
+from fiar.deployment.config_files import load_config
+from fiar.errors import UsageError
+
+
+def _llama(hidden: int, intermediate: int, heads: int) -> dict[str, int]:
+    sizes = {"hidden_size": hidden, "intermediate_size": intermediate}
+    return sizes | {"num_attention_heads": heads, "num_key_value_heads": 8}
+
+
+MODELS: dict[str, dict[str, int]] = {
+    "llama-8b": _llama(4096, 14336, 32),
+    "llama-70b": _llama(8192, 28672, 64),
+    "deepseek-v3": {
+        "hidden_size": 7168,
+        "moe_intermediate_size": 2048,
+        "num_attention_heads": 128,
+        "v_head_dim": 128,
+        "q_lora_rank": 1536,
+        "kv_lora_rank": 512,
+        "qk_rope_head_dim": 64,
+    },
+}
 
 
 class Sublayer(NamedTuple):
-    """The GEMMs around one all-reduce, before they are split over the ranks."""
+    """One rank's GEMMs around one all-reduce."""
 
-    inputs: int  # of the GEMM before
-    outputs: int  # of the GEMM after
-    is_replicated: bool = False  # the GEMM after is whole on every rank
+    inputs: int  # k of the GEMM before
+    outputs: int  # n of the GEMM after
 
 
 class LayerShapes(NamedTuple):
+    name: str
     hidden: int
     sublayers: tuple[Sublayer, ...]  # attention into the MLP, and the MLP into attention
 
 
-MODELS = {
-    "llama-8b": LayerShapes(4096, (Sublayer(4096, 2 * 14336), Sublayer(14336, 6144))),
-    "llama-70b": LayerShapes(8192, (Sublayer(8192, 2 * 28672), Sublayer(28672, 10240))),
-    # With its shared expert for the MLP.
-    "deepseek-v3": LayerShapes(7168, (Sublayer(16384, 2 * 2048), Sublayer(2048, 2112, True))),
-}
+def layer_shapes(model: str, ranks: int) -> LayerShapes:
+    """`model` is one of MODELS, or has a config.json. A MoE's MLP is its shared expert, or one."""
+    config: Mapping[str, Any] = MODELS.get(model) or load_config(model).values
+    if isinstance(config.get("text_config"), dict):
+        config = config["text_config"]
+
+    def size(*keys: str, default: int | None = None) -> int:
+        key = next((key for key in keys if config.get(key)), None)
+        if key is None and default is None:
+            raise UsageError(f"the config of {model} has no {keys[-1]}")
+        return whole_number(key, config[key]) if key else default or 0
+
+    hidden, heads = size("hidden_size"), size("num_attention_heads")
+    head = size("v_head_dim", "head_dim", default=hidden // heads)
+    mlp = size("shared_expert_intermediate_size", "moe_intermediate_size", "intermediate_size")
+    attention, mlp = -(-heads // ranks) * head, -(-mlp // ranks)
+    if config.get("kv_lora_rank"):  # MLA's down-projection is whole on every rank
+        qkv = size("q_lora_rank", default=0) + size("kv_lora_rank") + size("qk_rope_head_dim")
+    else:
+        qkv = attention + 2 * -(-size("num_key_value_heads", default=heads) // ranks) * head
+    return LayerShapes(model, hidden, (Sublayer(attention, 2 * mlp), Sublayer(mlp, qkv)))

@@ -42,25 +42,25 @@ class Lineup:
         self._stack, self._group, self._device, self._sweep = stack, group, device, sweep
         self._council = Council.of(group, sweep.timeout_s)
         self.skipped: dict[str, str] = {}
-        self._own: dict[str, AllReduce] = {}
+        self.own: dict[str, AllReduce] = {}
         self._rivals: dict[str, Implementation] = {}
         names = auto_order(device.type == "cuda")
         for name in names if sweep.backend == "auto" else (sweep.backend,):
             try:
-                self._own |= self._of_backend(name, each_strategy)
+                self.own |= self._of_backend(name, each_strategy)
             except SetupError as error:
                 if name == sweep.backend:
                     raise
                 self.skipped[f"fiar-{name}"] = str(error)
-        if each_strategy or not self._own:
-            self._own["fiar-collective"] = self._open("collective")
+        if each_strategy or not self.own:
+            self.own["fiar-collective"] = self._open("collective")
         self._add_collectives()
         if not each_strategy:
             self._add_kernels()
 
     def bind(self, new_case: Callable[[], PatternCase], mode: str) -> list[Bound]:
         """Those that can take the case. Each gets a new one, as some overwrite its input."""
-        bounds = [_fiar(name, ar, new_case()) for name, ar in self._own.items()]
+        bounds = [_fiar(name, ar, new_case()) for name, ar in self.own.items()]
         for name, implementation in self._rivals.items():
             with self._or_skipped(name):
                 # No rank may launch a kernel that waits without limit until all have built theirs.
@@ -107,7 +107,7 @@ class Lineup:
         for name in _FLASHINFER_BACKENDS:
             self._add_flashinfer(name)
         places = self._council.gather(locate(self._device, self._council.timeout_s))
-        settings = next(iter(self._own.values()))._settings
+        settings = next(iter(self.own.values()))._settings
         site = Site(self._group, self._device, self._council, places, settings, streams=None)
         # SGLang is last: importing it moves the cache of a FlashInfer that is imported after it.
         for rival in symmetric_memory, sglang:
@@ -121,7 +121,7 @@ class Lineup:
             self.skipped[name] = self.skipped[own_name]
             return
         try:
-            ar = self._own.get(own_name) or self._open(backend)
+            ar = self.own.get(own_name) or self._open(backend)
         except SetupError as error:
             self.skipped[name] = str(error)
         else:

@@ -25,8 +25,9 @@ class Sweep:
     repeats: int = 21
     timeout_s: float = 600
     pattern: str = "norm"
-    models: tuple[str, ...] = ()  # for the layer method, as is the simulated wire
+    models: tuple[str, ...] = ()  # for the layer method, as are the simulated wire and the weights
     wire_us: float = 0
+    weights: str = "same"
 
     @property
     def shapes(self) -> list[tuple[int, int]]:

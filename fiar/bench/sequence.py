@@ -24,7 +24,7 @@ def run_in_sequence(launch: PatternCall, pattern: Pattern, outputs: list[Any]) -
         pattern = pattern._replace(
             prologue=Input(compiled_reference(pattern.prologue.name)(pattern.prologue))
         )
-    prologue, epilogue, quantiser, _ = pattern
+    prologue, epilogue, quantiser, *_ = pattern
     if flashinfer_fuses(pattern):
         launch(pattern, outputs)
         return

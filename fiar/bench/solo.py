@@ -9,7 +9,7 @@ import torch
 
 from fiar.bench.results import Contender, OnProgress, Sweep, interleave, make_row, spread
 from fiar.bench.rivals.solo import NOT_SOLO, solo_rivals
-from fiar.bench.solo_contenders import Graphed, SoloContender, alone, auto_strategy, calls_per_graph
+from fiar.bench.solo_contenders import Graphed, SoloContender, auto_strategy, calls_per_graph
 from fiar.bench.solo_workspaces import FiarSolo
 from fiar.epilogues.operand import Shape
 from fiar.verify.cases import Case
@@ -22,6 +22,7 @@ class Gemms:
     def __init__(self, case: PatternCase) -> None:
         ranks, tokens, hidden = case.sums.inputs.shape
         shard, self._x = max(hidden // ranks, 1), case.pattern.prologue.reference()
+        self._pattern = case.pattern
         self._activations = self._x[:, :shard].clone()
         self._down, self._up = (
             self._x.new_empty(shape).normal_(std=shard**-0.5)
@@ -30,10 +31,10 @@ class Gemms:
         self._projected = self._x.new_empty(tokens, shard)
         case.sums.inputs[0] = torch.mm(self._activations, self._down.T, out=self._x)
 
-    def __call__(self, index: int, call: Callable[..., object], normed: torch.Tensor) -> None:
+    def __call__(self, index: int, call: Callable[..., object], outputs: list[Any]) -> None:
         torch.mm(self._activations, self._down.T, out=self._x)
-        call()
-        torch.mm(normed, self._up.T, out=self._projected)
+        call(self._pattern, outputs)
+        torch.mm(outputs[0], self._up.T, out=self._projected)
 
 
 def run_solo(
@@ -43,7 +44,7 @@ def run_solo(
     for seed, size in enumerate(sweep.shapes):
         shape = Shape(size, getattr(torch, sweep.dtype))
         case = PatternCase.random(sweep.pattern, ranks, 0, shape, device, seed)
-        around = Gemms(case) if sweep.gemm else alone
+        around = Gemms(case) if sweep.gemm else None
         strategy = auto_strategy(ranks, shape)
         count_calls = partial(calls_per_graph, ranks, shape)
         calls = count_calls(strategy)

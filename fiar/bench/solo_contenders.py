@@ -2,11 +2,13 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
 
 from fiar.backends.streams import capture
 from fiar.bench.graphs import replay_us
+from fiar.bench.launches import PatternCall
 from fiar.bench.sequence import run_in_sequence
 from fiar.bench.solo_workspaces import FiarSolo, SoloWorkspaces
 from fiar.calls.signature import Signature
@@ -19,12 +21,8 @@ from fiar.verify.patterns import PatternCase
 _RESIDENT_BYTES = 20 * MIB
 _FEWEST_CALLS, _MOST_CALLS = 6, 64
 
-# Runs call number `index` with whatever surrounds it: (index, call, the call's first output).
-Surroundings = Callable[[int, Callable[..., object], torch.Tensor], object]
-
-
-def alone(index: int, call: Callable[..., object], out: torch.Tensor) -> None:
-    call()
+# Runs call number `index` with whatever surrounds it: (index, call, the outputs for it).
+Surroundings = Callable[[int, PatternCall, list[Any]], object]
 
 
 class Graphed:
@@ -55,10 +53,11 @@ class SoloContender(Graphed):
         self,
         spaces: SoloWorkspaces,
         case: PatternCase,
-        surroundings: Surroundings = alone,
+        surroundings: Surroundings | None = None,
+        exact: bool = True,
     ) -> None:
         self.spaces, self._case, self.strategy = spaces, case, spaces.strategy
-        self._is_fiar, pattern = isinstance(spaces, FiarSolo), case.pattern
+        self._exact, pattern = exact and isinstance(spaces, FiarSolo), case.pattern
         self._outputs = Signature(pattern, case.sums.inputs.device).complete()
         self._own_outputs = [each for each in self._outputs if each is not None]
         is_fused = spaces.fuses(pattern)
@@ -66,7 +65,10 @@ class SoloContender(Graphed):
         def step(index: int) -> None:
             launch = spaces.launches[index]
             call = launch if is_fused else partial(run_in_sequence, launch)
-            surroundings(index, partial(call, pattern, self._outputs), self._outputs[0])
+            if surroundings:
+                surroundings(index, call, self._outputs)
+            else:
+                call(pattern, self._outputs)
 
         super().__init__(spaces.name + "+torch" * (not is_fused), len(spaces.launches), step)
 
@@ -76,7 +78,7 @@ class SoloContender(Graphed):
         self.spaces.refill()
 
     def wrong(self) -> int:
-        return self._case.wrong(self._outputs, exact=self._is_fiar)
+        return self._case.wrong(self._outputs, exact=self._exact)
 
 
 def calls_per_graph(ranks: int, shape: Shape, strategy: Strategy) -> int:

@@ -87,7 +87,7 @@ class Call:
         _require_taken(self._kernels[0].launch(*arguments))
 
     def _carry_out(self, pattern: Pattern, outputs: Sequence[Any]) -> None:
-        prologue, epilogue, quantiser, _ = pattern
+        prologue, epilogue, quantiser, *_ = pattern
         if self._kernels:
             for kernel in self._kernels:
                 _require_taken(kernel.launch(*self.signature.inputs_of(pattern), *outputs, None))

@@ -12,7 +12,8 @@ _CALL_HEADERS = (
     "slowest\n(rank),ratio,spread\n(us)"
 )
 _LAYER_HEADERS = (
-    "model,tokens,implementation,strategy,wire\n(us),GEMMs\n(us),added\n(us),spread\n(us),#wrong"
+    "model,tokens,implementation,strategy,wire\n(us),time\n(us),added\n(us),spread\n(us),"
+    "HBM\n(%),#wrong"
 )
 
 
@@ -57,6 +58,6 @@ def _print_layers(rows: Sequence[dict[str, Any]]) -> None:
     cells = []
     for row in rows:
         names = (row[key] or "-" for key in ("model", "tokens", "implementation", "strategy"))
-        figures = (f"{row[key]:.2f}" for key in ("wire_us", "gemms_us", "added_us", "spread_us"))
-        cells.append([*names, *figures, row["wrong"]])
+        figures = (f"{row[key]:.2f}" for key in ("wire_us", "time_us", "added_us", "spread_us"))
+        cells.append([*names, *figures, f"{row['hbm_share']:.0%}", row["wrong"]])
     output.print_table(_LAYER_HEADERS.split(","), cells, commented=True)

@@ -19,6 +19,7 @@ class Pattern(NamedTuple):
     epilogue: Epilogue
     quantiser: Quantiser | None = None
     keeps_norm: bool = True  # False leaves out the epilogue's first output, once it is quantised
+    feeds_gemm: bool = False  # fiar's GEMM comes next, and may start early
 
     @classmethod
     def of(cls, x: Any, *others: Any) -> "Pattern":
@@ -50,7 +51,7 @@ class Pattern(NamedTuple):
     @property
     def variant(self) -> Hashable:
         """Equal for two patterns that one bound kernel can serve."""
-        return self.shape, self.keeps_norm, *(step.variant for step in self.steps)
+        return self.shape, self.keeps_norm, self.feeds_gemm, *(step.variant for step in self.steps)
 
     def operands(self) -> list[tuple[Operand, ...]]:
         """Step by step."""
@@ -72,7 +73,7 @@ class Pattern(NamedTuple):
             return replace(step, **{name: change(each) for name, each in held.items()})
 
         quantiser = self.quantiser and changed(self.quantiser)
-        return Pattern(changed(self.prologue), changed(self.epilogue), quantiser, self.keeps_norm)
+        return Pattern(changed(self.prologue), changed(self.epilogue), quantiser, *self[3:])
 
 
 def pattern_names() -> list[str]:

@@ -1,5 +1,6 @@
 """The steps that do nothing: a tensor as it is, and the sum as it is."""
 
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Self
 
@@ -32,6 +33,20 @@ class Input(Prologue):
 
     def reference(self) -> Tensor:
         return self.x
+
+
+@dataclass(frozen=True)
+class Product(Input):
+    """An input that a GEMM sends from its epilogue, on `cuda`. `x` has only its shape."""
+
+    send: Callable[..., None]  # launches the GEMM
+
+    def operands(self, shape: Shape) -> tuple[Operand, ...]:
+        return (Operand("send"),)
+
+    @property
+    def variant(self) -> Hashable:
+        return Product
 
 
 @dataclass(frozen=True)

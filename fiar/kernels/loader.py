@@ -103,8 +103,8 @@ def build_cuda_library(
 ) -> Path:
     """A shared library from the CUDA text `source`, which may include `headers`."""
     files = {**headers, "main.cu": source.encode()}
-    # From Blackwell on, the conversion to FP4 is in the `a` targets only.
-    target = "{}{}".format(*capability) + "a" * (capability >= (10, 0))
+    # Hopper's wgmma and Blackwell's conversion to FP4 are in the `a` targets only.
+    target = "{}{}".format(*capability) + "a" * (capability >= (9, 0))
     flags = ["-std=c++17", "-O3", f"-gencode=arch=compute_{target},code=sm_{target}"]
 
     def build() -> bytes:
@@ -124,12 +124,16 @@ def load(library: Path) -> Any:
         raise SetupError(f"cannot load the compiled kernel {library}: {error}") from error
 
 
-def load_variant(library: Path) -> Callable[[bool, bool], int]:
-    """A kernel's address, from whether it is two-shot and whether its blocks take many rows."""
+def load_cuda_library(library: Path) -> ctypes.CDLL:
     try:
-        find_kernel = ctypes.CDLL(str(library)).fiar_kernel
+        return ctypes.CDLL(str(library))
     except OSError as error:
         raise SetupError(f"cannot load the compiled kernel {library}: {error}") from error
+
+
+def load_variant(library: Path) -> Callable[[bool, bool], int]:
+    """A kernel's address, from whether it is two-shot and whether its blocks take many rows."""
+    find_kernel = load_cuda_library(library).fiar_kernel
     find_kernel.argtypes, find_kernel.restype = [ctypes.c_bool] * 2, ctypes.c_void_p
     return find_kernel
 

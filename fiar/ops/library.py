@@ -24,7 +24,7 @@ def register(all_reduce: object) -> str:
     return name
 
 
-def _find(name: str) -> Any:
+def find(name: str) -> Any:
     try:
         return _by_name[name]
     except KeyError:
@@ -34,7 +34,7 @@ def _find(name: str) -> Any:
 
 
 def _all_reduce(x: Tensor, name: str) -> Tensor:
-    return _find(name).all_reduce(x)
+    return find(name).all_reduce(x)
 
 
 def _all_reduce_rmsnorm(
@@ -46,14 +46,14 @@ def _all_reduce_rmsnorm(
     fp8_scale: Tensor | None,
     name: str,
 ) -> tuple[Tensor, Tensor]:
-    ar = _find(name)
+    ar = find(name)
     return ar.all_reduce_rmsnorm(x, weight, residual, eps, weight_bias, fp8_scale=fp8_scale)
 
 
 def _any_pattern(
     tensors: list[Tensor], numbers: list[float], recipe: str, prefetch: Tensor | None, name: str
 ) -> list[Tensor]:
-    outputs = _find(name)._runner.run(rebuild(tensors, numbers, recipe), (), prefetch)
+    outputs = find(name)._runner.run(rebuild(tensors, numbers, recipe), (), prefetch)
     return [each for each in outputs if each is not None]
 
 

@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_map_only
 
 from fiar.calls.overlap import views_overlap
 from fiar.ops.library import ALL_REDUCE, ANY_PATTERN, FUSED
+from fiar.ops.linear import NORM_THEN_LINEAR
 
 
 @torch.compiler.allow_in_graph
@@ -31,4 +32,4 @@ def lower_as_collectives(*operators: Any) -> None:
         lowering.register_lowering(operator, type_promotion_kind=None)(partial(_lower, operator))
 
 
-lower_as_collectives(ALL_REDUCE, ANY_PATTERN, FUSED)
+lower_as_collectives(ALL_REDUCE, ANY_PATTERN, FUSED, NORM_THEN_LINEAR)

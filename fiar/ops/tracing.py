@@ -18,7 +18,7 @@ from fiar.ops.recipe import take_apart
 
 def all_reduce(name: str, x: Tensor, out: Tensor | None) -> Tensor:
     _check_target("out", out, x.shape, x.dtype, x.device)
-    return _deliver(ALL_REDUCE(_prepare(x), name), out)
+    return _deliver(ALL_REDUCE(prepare(x), name), out)
 
 
 def all_reduce_rmsnorm(
@@ -36,7 +36,7 @@ def all_reduce_rmsnorm(
     _check_target("residual_out", residual_out, x.shape, x.dtype, x.device)
     _require_disjoint([("out", out), ("residual_out", residual_out)])
     refuse_gradients("residual", residual)
-    normed, added = FUSED(_prepare(x), weight.detach(), residual, eps, weight_bias, fp8_scale, name)
+    normed, added = FUSED(prepare(x), weight.detach(), residual, eps, weight_bias, fp8_scale, name)
     return _deliver(normed, out), _deliver(added, residual_out)
 
 
@@ -54,7 +54,7 @@ def any_pattern(
             for operand in operands:
                 if operand.by_token and not operand.is_output:
                     refuse_gradients(operand.name, getattr(step, operand.name))
-    tensors = [_prepare(first), *[each.detach() for each in others]]
+    tensors = [prepare(first), *[each.detach() for each in others]]
     prefetch = None if prefetch is None else prefetch.detach()
     made = ANY_PATTERN(tensors, numbers, recipe, prefetch, name)
     results = [*made] if pattern.keeps_norm else [None, *made]
@@ -63,7 +63,7 @@ def any_pattern(
     return results
 
 
-def _prepare(x: Tensor) -> Tensor:
+def prepare(x: Tensor) -> Tensor:
     # Dynamo carries out an import as it traces, so only those who compile pay for Inductor's.
     import fiar.ops.lowering  # noqa: F401
 

@@ -36,7 +36,7 @@ class PatternCase:
 
     def wrong(self, outputs: Sequence[Any], *, exact: bool) -> int:
         """`exact` holds the sum to the recipe's bits."""
-        _, epilogue, quantiser, _ = self.pattern
+        _, epilogue, quantiser, *_ = self.pattern
         if isinstance(epilogue, Sum):
             return self.sums.wrong_sums(outputs[0], exact=exact)
         if not isinstance(epilogue, RmsNorm):

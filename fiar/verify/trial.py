@@ -39,7 +39,7 @@ class Trial:
 
     def run(self) -> None:
         ar, outputs = self._ar, self._outputs
-        prologue, norm, quantiser, _ = self._case.pattern
+        prologue, norm, quantiser, *_ = self._case.pattern
         x = prologue.x if isinstance(prologue, Input) else prologue
         if not isinstance(norm, RmsNorm):
             ar.all_reduce_fused(x, norm, out=outputs)

@@ -11,7 +11,7 @@ from tests.epilogues.inputs import assert_right, assert_same_bits, hard_pattern,
 
 def call(ar, pattern, **options):
     """The outputs, in the pattern's order."""
-    prologue, epilogue, quantiser, keep_norm = pattern
+    prologue, epilogue, quantiser, keep_norm, _ = pattern
     x = getattr(prologue, "x", prologue)
     if epilogue.name == "sum":
         return [ar.all_reduce(x)]

@@ -79,7 +79,7 @@ def assert_right(patterns, outputs, what=""):
     """`outputs` of any rank, against the references on the CPU. Only the norm may differ."""
     patterns = [each.map_tensors(torch.Tensor.cpu) for each in patterns]
     outputs = [each.cpu() for each in outputs]
-    _, epilogue, quantiser, _ = patterns[0]
+    _, epilogue, quantiser, *_ = patterns[0]
     expected = list(epilogue.reference(total_of(patterns), True))
     if hasattr(epilogue, "weight"):
         limits = torch.finfo(outputs[0].dtype)

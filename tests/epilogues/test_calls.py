@@ -40,7 +40,7 @@ def test_every_pattern_gives_the_same_bits_on_every_rank(backend, sizes, kinds):
 
 
 def test_bad_operands_are_named_and_send_nothing(ar):
-    moe, norm, _, _ = hard_pattern("moe+norm", (2, 640), torch.bfloat16, "cpu", 0)
+    moe, norm, *_ = hard_pattern("moe+norm", (2, 640), torch.bfloat16, "cpu", 0)
     mix, x = hard_pattern("hyper", (2, 640), torch.bfloat16, "cpu", 0).epilogue, norm.residual
     before = ar.stats()
 

@@ -21,7 +21,7 @@ def test_moe_finalize_weights_the_rows_that_are_present():
 
 
 def test_the_hyper_connection_mixes_as_its_matrix_says():
-    prologue, mix, _, _ = hard_pattern("hyper", (2, 3, 64), torch.float32, "cpu", 0)
+    prologue, mix, *_ = hard_pattern("hyper", (2, 3, 64), torch.float32, "cpu", 0)
     expected = mix.comb.mT @ mix.streams + mix.post[..., None] * prologue.x[..., None, :]
     for post in mix.post, mix.post[..., None]:
         [mixed] = fiar.HyperConnection(mix.streams, post, mix.comb).reference(prologue.x, False)

@@ -12,6 +12,7 @@ Unicast and multicast are one case: both send to the sender too, and its own cop
 
 A tag is one more vector, which block 0 sends and waits for last. Its value is the call itself.
 A reduce-scatter uses one-shot's slots and waits, so one-shot stands for it.
+A GEMM that sends does so a vector at a time, before the launch, by block 0's epoch.
 
 Each call is chosen freely from a menu, and call numbers count from the oldest unfinished one. So
 the states are finite, and a search that ends covers sequences of any length.
@@ -58,6 +59,7 @@ class Rank(NamedTuple):
     epochs: tuple = (0,) * MAX_BLOCKS
     health: int = HEALTHY
     stopped: bool = False
+    sent: int = 0  # vectors that a GEMM has pushed for this call
 
 
 class State(NamedTuple):
@@ -90,6 +92,7 @@ class Protocol:
     # "mismatch": a rank may launch any call of the menu, whatever the others do.
     fault: str | None = None
     flaw: str | None = None  # a deliberate break
+    gemms: bool = False  # any rank may have a GEMM send its data, in any call
 
     def verify(self, max_states=3_000_000):
         """The number of states. Raises Violation, with a shortest way to it."""
@@ -145,6 +148,12 @@ class Protocol:
         for calls in known or self._choices():
             call = calls[rank]
             chosen = state if known else state._replace(calls=(*state.calls, calls))
+            if self.gemms and call.strategy not in GATHERS and own.sent < call.vectors:
+                memory = state.memory | self._data_stores(own, rank, call, 0, [own.sent])
+                after = _with(chosen._replace(memory=memory), rank, sent=own.sent + 1)
+                yield f"rank {rank}'s GEMM pushes {own.sent}", after
+                if own.sent:
+                    continue
             if call.vectors:
                 after = _with(chosen, rank, threads=(Thread(),) * call.blocks)
             else:
@@ -158,11 +167,9 @@ class Protocol:
             return product(self.menu, repeat=self.ranks)
         return [(call,) * self.ranks for call in self.menu]
 
-    def _push(self, state, rank, block):
-        own = state.ranks[rank]
-        call, buffer = state.calls[own.call][rank], own.epochs[block]
-        start, stores = self._start(buffer), set()
-        for index in range(block, call.vectors, call.blocks):
+    def _data_stores(self, own, rank, call, block, indices):
+        start, stores = self._start(own.epochs[block]), set()
+        for index in indices:
             if call.strategy == "oneshot":
                 slot = rank * call.vectors + index
                 targets = list(range(self.ranks))
@@ -177,8 +184,16 @@ class Protocol:
             assert 0 <= slot < self._buffer_vectors() // (1 + (call.strategy == "twoshot"))
             value = (own.call, rank, index)
             stores |= {Store(to, start + slot, word, value) for to in targets for word in WORDS}
+        return stores
+
+    def _push(self, state, rank, block):
+        own = state.ranks[rank]
+        call, buffer = state.calls[own.call][rank], own.epochs[block]
+        is_sent = own.sent and self.flaw != "sends again after its GEMM"
+        indices = () if is_sent else range(block, call.vectors, call.blocks)
+        stores = self._data_stores(own, rank, call, block, indices)
         if block == 0 and self.flaw != "has no tags":
-            slot, value = start + TAGS_START + rank, (own.call, rank, TAG)
+            slot, value = self._start(buffer) + TAGS_START + rank, (own.call, rank, TAG)
             stores |= {Store(to, slot, word, value) for to in range(self.ranks) for word in WORDS}
         pushed = state._replace(memory=state.memory | stores)
         name = f"rank {rank} block {block}"
@@ -262,7 +277,7 @@ class Protocol:
             return _with(state, rank, threads=threads, epochs=tuple(epochs))
         if len(set(state.calls[own.call])) > 1 and own.health != FAILED:
             raise Violation(f"wrong result: rank {rank} gets past a call that differs")
-        return _with(state, rank, threads=(), epochs=tuple(epochs), call=own.call + 1)
+        return _with(state, rank, threads=(), epochs=tuple(epochs), call=own.call + 1, sent=0)
 
     def _current_wait(self, state, rank, block):
         own = state.ranks[rank]

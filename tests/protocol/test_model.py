@@ -34,6 +34,17 @@ def test_no_wrong_result_no_deadlock_and_no_wrong_blame(ranks, menu, fault):
     assert Protocol(ranks, menu, fault).verify() > 100
 
 
+@pytest.mark.parametrize("fault", [None, "timeouts", "absence", "mismatch"])
+@pytest.mark.parametrize(("ranks", "menu"), [(2, BLOCKS), (3, SMALL[1:3])])
+def test_it_all_holds_when_any_rank_may_send_from_a_gemm(ranks, menu, fault):
+    assert Protocol(ranks, menu, fault, gemms=True).verify() > Protocol(ranks, menu, fault).verify()
+
+
+def test_sending_again_after_the_gemm_is_caught():
+    with pytest.raises(Violation, match="wrong result"):
+        Protocol(2, SMALL, None, "sends again after its GEMM", gemms=True).verify()
+
+
 @pytest.mark.parametrize(("ranks", "menu"), [(2, BLOCKS), (2, HALVES), (3, SMALL[:3])])
 def test_every_rank_fails_in_the_first_call_that_differs(ranks, menu):
     assert Protocol(ranks, menu, "mismatch").verify() > 100

@@ -24,7 +24,7 @@ def solo_rivals(
     strategy: Strategy,
     count_calls: Callable[[Strategy], int],
     pdl: bool,
-    surroundings: Surroundings,
+    surroundings: Surroundings | None,
     skipped: dict[str, str],
 ) -> Iterator[SoloContender]:
     """Each with its fastest settings. One that cannot run leaves its reason in `skipped`."""

@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from fiar.bench.models import MODELS
+from fiar.bench.models import MODELS, layer_shapes
 from fiar.bench.results import DEFAULT_TOKENS, Sweep
 from fiar.capacity import element_bytes, format_bytes
 from fiar.capacity.units import GIB
@@ -63,9 +63,13 @@ _FILE = click.Path(dir_okay=False, path_type=Path)
 @click.option(
     "--model",
     "models",
-    type=click.Choice(list(MODELS)),
     multiple=True,
-    help="With layer: whose shapes.  [default: llama-70b deepseek-v3]",
+    help=f"With layer: {', '.join(MODELS)}, or any config.json.  [default: llama-70b deepseek-v3]",
+)
+@click.option(
+    "--weights",
+    type=click.Choice(["same", "fp8", "fp8-block"]),
+    help="With layer on one GPU: in --dtype, or FP8 by channel or by block.  [default: same]",
 )
 @click.option(
     "--wire-us",
@@ -91,6 +95,7 @@ def command(
     gemm: bool,
     pattern: str,
     models: tuple[str, ...],
+    weights: str | None,
     wire_us: float | None,
     repeats: int,
     plot: Path | None,
@@ -104,9 +109,9 @@ def command(
                 "--method layer takes neither --hidden nor --plot: --model gives the widths"
             )
         models, tokens = models or _LAYER_MODELS, tokens or _LAYER_TOKENS
-        hidden = tuple(MODELS[name].hidden for name in models)
-    elif models or wire_us is not None:
-        raise UsageError("--model and --wire-us go with --method layer")
+        hidden = tuple(layer_shapes(name, 1).hidden for name in models)
+    elif models or weights or wire_us is not None:
+        raise UsageError("--model, --weights and --wire-us go with --method layer")
     sweep = Sweep(
         tokens=tokens or (_PROFILE_TOKENS if save_profile else DEFAULT_TOKENS),
         hidden=hidden or (7168,),
@@ -119,6 +124,7 @@ def command(
         timeout_s=timeout_s,
         pattern=pattern,
         models=models,
+        weights=weights or "same",
         wire_us=3 if wire_us is None else wire_us,
     )
     _refuse_bad_sweep(sweep, method, tp, save_profile)

@@ -23,6 +23,7 @@ struct Control {  // follows the buffers, and starts as zeros
   uint32_t reported;
   uint32_t entered;  // calls that this rank has started
   uint32_t absent[kMaxWorld];
+  unsigned long long gemm_sent_ns;  // only with a simulated wire
   alignas(128) unsigned long long waited_ns[kMaxWorld];  // for each peer, over all calls
   // Calls finished. In device memory for graph replay; one copy a block, so none waits for another.
   alignas(128) uint32_t epochs[kMaxBlocks];
@@ -49,6 +50,13 @@ struct WorkspaceOf {
   uint32_t buffer_vectors;
   int rank;
   uint4* peers[kRanks];
+};
+
+// What a GEMM needs to make the send half of a call.
+template <int kRanks>
+struct Destination {
+  uint32_t vectors, is_twoshot;
+  WorkspaceOf<kRanks> space;
 };
 
 struct Call {

@@ -85,7 +85,7 @@ __global__ void __launch_bounds__((max_threads<Strategy, Prologue, Epilogue, Qua
   progress = {epoch, failed != 0, -1};
 
 #pragma unroll 1
-  for (uint32_t token = first.token; position(token).is_active && !progress.failed;) {
+  for (uint32_t token = first.token; !Prologue::kIsSent && position(token).is_active && !progress.failed;) {
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i, token += gridDim.y) {
       const Position at = position(token);
@@ -99,7 +99,7 @@ __global__ void __launch_bounds__((max_threads<Strategy, Prologue, Epilogue, Qua
     send_tag(space, call, epoch);
     store_word(&control.entered, epoch + 1);
   }
-  if constexpr (kSimulatedWireNs > 0) progress.sent_ns = now_ns();
+  if constexpr (kSimulatedWireNs > 0) progress.sent_ns = Prologue::kIsSent ? control.gemm_sent_ns : now_ns();
   __syncwarp();
   if constexpr (kIsCluster) row.finish_set_up();
 

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <array>
 #include <cstddef>
+#include <cstring>
 
 #include "../operands.h"
 #include "call.h"
@@ -36,9 +37,9 @@ class OnDevice {
 
 struct Geometry {
   unsigned row_blocks, rows, threads;
-  bool is_cluster, pdl;
+  bool is_cluster, pdl, leaves_shared_memory;
 
-  // `attributes` has room for two, and must outlive the result.
+  // `attributes` has room for three, and must outlive the result.
   cudaLaunchConfig_t config(cudaLaunchAttribute* attributes, cudaStream_t stream) const {
     unsigned count = 0;
     if (is_cluster) {
@@ -48,6 +49,12 @@ struct Geometry {
     if (pdl) {
       attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
       attributes[count++].val.programmaticStreamSerializationAllowed = 1;
+    }
+    // An SM's split between L1 and shared memory is fixed while it runs a block. With the usual one,
+    // the next GEMM's blocks could not start beside these.
+    if (leaves_shared_memory) {
+      attributes[count].id = cudaLaunchAttributePreferredSharedMemoryCarveout;
+      attributes[count++].val.sharedMemCarveout = cudaSharedmemCarveoutMaxShared;
     }
     return {dim3(row_blocks, rows), dim3(threads), 0, stream, attributes, count};
   }
@@ -67,7 +74,7 @@ int64_t resident_rows(int device, int64_t address, unsigned row_blocks, unsigned
   const auto kernel = reinterpret_cast<const void*>(address);
   int count;
   if (is_cluster) {
-    cudaLaunchAttribute attributes[2];
+    cudaLaunchAttribute attributes[3];
     const auto config = Geometry{row_blocks, 1, threads, true, false}.config(attributes, nullptr);
     check(cudaOccupancyMaxActiveClusters(&count, kernel, &config));
   } else {
@@ -93,18 +100,8 @@ void read_prefetch(DLDevice device, ffi::AnyView value, Call& call) {
   call.prefetch_bytes = std::clamp<int64_t>(bytes, 0, kMostPrefetchBytes) / 16 * 16;
 }
 
-// Fixes all that depends on the workspace, the shape and the pattern, and returns the function that
-// launches: (stream, *arguments, prefetch). That returns false, having done nothing, if it cannot
-// take its tensors as they are. A `stream` of -1 is torch's current one. Such a call is also declined
-// after a failure, or if that stream is not the one at `last_stream`, since the caller then has to
-// put the two in order. `constants` has a word for every field of the three functors.
-ffi::Function bind(int device, int rank, ffi::Array<int64_t> peers, int64_t multicast,
-                   int64_t buffer_bytes, int64_t status, int64_t timeout_ns, int64_t last_stream,
-                   bool pdl, bool release_early, ffi::Array<ffi::Array<ffi::Any>> rules,
-                   ffi::Array<int64_t> constants, int epilogue_word, int quantiser_word,
-                   uint32_t vectors, uint32_t row_vectors, uint32_t first_token, int64_t hidden,
-                   ffi::Array<uint32_t> tag, int64_t kernel, unsigned row_blocks, unsigned rows,
-                   unsigned threads, bool is_cluster) {
+ffi::Bytes pack_workspace(int rank, ffi::Array<int64_t> peers, int64_t multicast, int64_t buffer_bytes,
+                          int64_t status, int64_t timeout_ns) {
   WorkspaceOf<kMaxWorld> space{};
   for (size_t peer = 0; peer < peers.size(); ++peer) {
     space.peers[peer] = reinterpret_cast<uint4*>(peers[peer]);
@@ -116,7 +113,23 @@ ffi::Function bind(int device, int rank, ffi::Array<int64_t> peers, int64_t mult
   space.rank = rank;
   space.timeout_ns = reinterpret_cast<const uint64_t*>(timeout_ns);
   space.status = reinterpret_cast<Status*>(status);
-  const Geometry geometry{row_blocks, rows, threads, is_cluster, pdl};
+  return {reinterpret_cast<const char*>(&space), sizeof(space)};
+}
+
+// Fixes all that depends on the workspace, the shape and the pattern, and returns the function that
+// launches: (stream, *arguments, prefetch). That returns false, having done nothing, if it cannot
+// take its tensors as they are. A `stream` of -1 is torch's current one. Such a call is also declined
+// after a failure, or if that stream is not the one at `last_stream`, since the caller then has to
+// put the two in order. `constants` has a word for every field of the three functors.
+ffi::Function bind(int device, ffi::Bytes workspace, int64_t last_stream, bool pdl,
+                   bool release_early, bool leaves_shared_memory, ffi::Array<ffi::Array<ffi::Any>> rules,
+                   ffi::Array<int64_t> constants, int epilogue_word, int quantiser_word,
+                   uint32_t vectors, uint32_t row_vectors, uint32_t first_token, int64_t hidden,
+                   ffi::Array<uint32_t> tag, int64_t kernel, unsigned row_blocks, unsigned rows,
+                   unsigned threads, bool is_cluster) {
+  WorkspaceOf<kMaxWorld> space;
+  std::memcpy(&space, workspace.data(), sizeof(space));
+  const Geometry geometry{row_blocks, rows, threads, is_cluster, pdl, leaves_shared_memory};
   const int64_t warps = row_blocks * rows * threads / kWarp;
   const uint32_t piece_bytes = std::clamp<int64_t>(kPrefetchBytesAPoll / warps / 512, 1, 128) * 512;
   const Call bound{vectors, row_vectors, first_token, 1.0f / hidden, nullptr, 0, piece_bytes,
@@ -139,7 +152,7 @@ ffi::Function bind(int device, int rank, ffi::Array<int64_t> peers, int64_t mult
     read_prefetch({kDLCUDA, device}, arguments[arguments.size() - 1], call);
     const void* parameters[] = {&call, &words[0], &words[epilogue_word], &words[quantiser_word], &space};
     const OnDevice on_device(device);
-    cudaLaunchAttribute attributes[2];
+    cudaLaunchAttribute attributes[3];
     const auto config = geometry.config(attributes, reinterpret_cast<cudaStream_t>(stream));
     check(cudaLaunchKernelExC(&config, reinterpret_cast<const void*>(kernel), const_cast<void**>(parameters)));
     *is_taken = true;
@@ -156,6 +169,7 @@ int64_t waits_offset_bytes() { return offsetof(Control, waited_ns); }
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(bind, fiar::bind);
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(control_bytes, fiar::control_bytes);
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(max_threads, fiar::max_threads);
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(pack_workspace, fiar::pack_workspace);
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(resident_rows, fiar::resident_rows);
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(tags_offset_bytes, fiar::tags_offset_bytes);
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(waits_offset_bytes, fiar::waits_offset_bytes);

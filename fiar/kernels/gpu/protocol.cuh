@@ -25,6 +25,12 @@
 // sends, sums and receives its own vectors only, so it waits for none but its counterparts on other
 // ranks. A GPU starts blocks in order, so a grid that shares it with another kernel still advances.
 //
+// A GEMM may make the send half of a call, from its epilogue (gemm/send.cuh). It pushes only once
+// the kernel before it has ended, so all of the above holds: it has the same epoch, buffer and slots,
+// and pushes nothing on a failed rank. It never waits for a peer, so it needs no deadline, and
+// cannot hold an SM against another kernel. The call's own kernel follows while the data is on the
+// wire, and does all the rest. Peers cannot tell which kernel sent, so each rank may choose alone.
+//
 // Failure. Every wait has a deadline. A rank that misses it writes NaN, marks itself and all peers
 // failed, and names the absent ranks. A failed rank pushes nothing, or a replaying graph would
 // overwrite data that the late rank then sums without any error.

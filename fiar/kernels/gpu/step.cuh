@@ -29,6 +29,7 @@ struct Nothing {};
 struct Step {
   using Strategy = void;  // a prologue's own, in place of one-shot and two-shot
   static constexpr bool kReducesRows = false;
+  static constexpr bool kIsSent = false;  // of a prologue: the kernel before made the send half
   static constexpr int kMaxThreads = 1024;  // fewer leave each more registers
 
   // Runs before the previous kernel has ended, so it may only warm().

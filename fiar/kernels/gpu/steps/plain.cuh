@@ -14,6 +14,17 @@ struct Input : Step {
   __device__ uint4 load(const Call&, Position at) const { return x[at.index]; }
 };
 
+// The GEMM before this kernel has sent the input.
+template <typename T>
+struct Product : Step {
+  int64_t unused;
+
+  static constexpr bool kIsSent = true;
+  static constexpr int kRowsInFlight = 1;
+
+  __device__ uint4 load(const Call&, Position) const { return {}; }
+};
+
 template <typename T>
 struct Sum : Step {
   uint4* out;

@@ -1,0 +1,30 @@
+"""The GEMM compiles for Hopper and Blackwell, which needs no GPU."""
+
+import pytest
+import torch
+
+from fiar.gemm.kernel import Build
+from fiar.kernels import loader
+
+FP8, SLOW = torch.float8_e4m3fn, pytest.mark.release
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        pytest.param(Build((10, 0), FP8, torch.bfloat16, True, 16, 8), marks=pytest.mark.extended),
+        *(
+            pytest.param(Build(capability, *others), marks=SLOW)
+            for capability in ((9, 0), (10, 0), (10, 3))
+            for others in (
+                (torch.bfloat16, torch.bfloat16, False, 8),
+                (torch.float16, torch.float16, False, 64, 72),
+                (FP8, torch.float16, False, 32),
+                (FP8, torch.bfloat16, True, 64, 2, 3000),
+            )
+        ),
+    ],
+    ids=str,
+)
+def test_it_compiles(build):
+    assert loader.load_cuda_library(build.compile()).fiar_gemm

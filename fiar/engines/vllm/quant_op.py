@@ -58,10 +58,11 @@ class Format(NamedTuple):
         return scales.zero_() if groups % 4 else scales  # a GEMM does read columns of padding
 
 
-def _allocate(x: Tensor, keep_norm: bool, form: Format) -> quant.Quantised:
+def _allocate(x: Tensor, keep_norm: bool, form: Format) -> tuple[Tensor, ...]:
+    """The operator's four results."""
     rows = x.flatten(0, -2)
     width, dtype = (x.shape[-1] // 2, torch.uint8) if form.name == "nvfp4" else (x.shape[-1], FP8)
-    return quant.Quantised(
+    return (
         x.new_empty(rows.shape[0], width, dtype=dtype),
         form.allocate_scales(rows),
         x.new_empty(x.shape),
@@ -81,23 +82,23 @@ def _run(
 ) -> tuple[Tensor, ...]:
     form, workspace = Format(*fields), worker.workspace()
     assert workspace is not None, "the pass runs only with a workspace"
-    made, rows = _allocate(x, keep_norm, form), x.view(-1, x.shape[-1])
+    values, scales, added, normed = _allocate(x, keep_norm, form)
+    rows = x.view(-1, x.shape[-1])
     out = quant.Quantised(
-        made.values,
-        made.scales.view(FP8) if form.name == "nvfp4" else made.scales,
-        made.residual.view_as(rows),
-        made.norm.view_as(rows) if keep_norm and made.norm is not None else None,
+        values,
+        scales.view(FP8) if form.name == "nvfp4" else scales,
+        added.view_as(rows),
+        normed.view_as(rows) if keep_norm else None,
     )
     norm = RmsNorm(weight, residual.view_as(rows), eps, weight_bias)
-    values, scales = quantise(workspace, rows, norm, form.quantiser(scale), out)
+    values, written = quantise(workspace, rows, norm, form.quantiser(scale), out)
     workspace.count(rows, "norm+" * keep_norm + form.name)
-    scales = scales.view(made.scales.shape) if form.name == "mxfp8" else made.scales
-    return values, scales, *made[2:]  # type: ignore[return-value]
+    return values, written.view(scales.shape) if form.name == "mxfp8" else scales, added, normed
 
 
 def _fake(x: Tensor, *others: Any) -> tuple[Any, ...]:
     keep_norm, *fields = others[5:]
-    return tuple(_allocate(x, keep_norm, Format(*fields)))
+    return _allocate(x, keep_norm, Format(*fields))
 
 
 _LIBRARY = torch.library.Library("fiar_vllm", "DEF")

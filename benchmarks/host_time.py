@@ -20,8 +20,8 @@ from flashinfer.comm import trtllm_mnnvl_ar
 
 import fiar
 from fiar.backends import symmetric
-from fiar.cluster import topology
-from fiar.selection import steps
+from fiar.distributed import topology
+from fiar.runtime import startup as steps
 from tests.gpu.mnnvl_relay import Wire, gpu_with_multicast
 from tests.support.ranks import run_threads
 
@@ -86,14 +86,14 @@ def main() -> None:
                 residual_out=added,
             )
 
-        contenders = {
+        candidates = {
             "allreduce_fusion on mnnvl": (direct, mnnvl_memory),
             "fiar on mnnvl": (through(mnnvl), mnnvl_memory),
             "fiar on cuda": (through(own), own_memory),
         }
-        times_ns: dict[str, list[int]] = {name: [] for name in contenders}
+        times_ns: dict[str, list[int]] = {name: [] for name in candidates}
         for _ in range(CALLS // 100):
-            for name, (call, memory) in contenders.items():
+            for name, (call, memory) in candidates.items():
                 for _ in range(100):
                     memory.zero_()
                     start_ns = time.perf_counter_ns()

@@ -8,10 +8,10 @@ from fiar.errors import FiarError, PeerError, SetupError, UsageError
 
 if TYPE_CHECKING:
     from fiar.allreduce import AllReduce
-    from fiar.cluster.bootstrap import init
-    from fiar.epilogues.hyper_connection import HyperConnection
-    from fiar.epilogues.moe_finalize import MoEFinalize
+    from fiar.distributed.bootstrap import init
     from fiar.gemm.linear import Gemm, linear
+    from fiar.patterns.hyper_connection import HyperConnection
+    from fiar.patterns.moe_finalize import MoEFinalize
 
 __version__ = "0.2.0"
 __all__ = [
@@ -31,11 +31,11 @@ __all__ = [
 
 _NEEDS_TORCH = {
     "AllReduce": "fiar.allreduce",
-    "HyperConnection": "fiar.epilogues.hyper_connection",
-    "MoEFinalize": "fiar.epilogues.moe_finalize",
+    "HyperConnection": "fiar.patterns.hyper_connection",
+    "MoEFinalize": "fiar.patterns.moe_finalize",
     "Gemm": "fiar.gemm.linear",
     "linear": "fiar.gemm.linear",
-    "init": "fiar.cluster.bootstrap",
+    "init": "fiar.distributed.bootstrap",
 }
 
 

@@ -1,4 +1,4 @@
-from fiar.cli.main import main
+from fiar.tools.main import main
 
 if __name__ == "__main__":
     main()

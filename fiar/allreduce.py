@@ -14,7 +14,7 @@ from torch import Tensor, empty_like
 from torch.compiler import is_dynamo_compiling
 
 from fiar.backends import graphs
-from fiar.backends.base import Backend, Site
+from fiar.backends.base import Backend, BackendContext
 from fiar.backends.collective import Collective, Fallback
 from fiar.backends.settings import (
     Settings,
@@ -26,33 +26,33 @@ from fiar.backends.settings import (
 )
 from fiar.backends.streams import StreamOrder, is_capturing
 from fiar.backends.tags import different_call
-from fiar.calls.call import Call
-from fiar.calls.gemms import Gemms
-from fiar.calls.halves import route_half
-from fiar.calls.runner import Runner
-from fiar.calls.wrappers import is_wrapper, refuse_dtensor
 from fiar.capacity import Demand, Route, dtype_name
 from fiar.capacity.profile import load_profile
 from fiar.capacity.route import ROUTE_KINDS
 from fiar.capacity.units import require_timeout, whole_number
-from fiar.cluster.council import Abandoned, Council
-from fiar.cluster.profile import require_topology
-from fiar.cluster.topology import locate
-from fiar.epilogues.all_gather import Joined, Shard, gather_along
-from fiar.epilogues.fp8_static import FP8Static
-from fiar.epilogues.operand import Shape, one_float, require_tensor
-from fiar.epilogues.pattern import Pattern, example_pattern, require_pattern_name
-from fiar.epilogues.plain import Sum
-from fiar.epilogues.reduce_scatter import Shares
-from fiar.epilogues.rmsnorm import RmsNorm
-from fiar.epilogues.scaling import FP8
-from fiar.epilogues.step import COLLECTIVES, Epilogue, Prologue, Quantiser
+from fiar.distributed.profile import require_topology
+from fiar.distributed.store import RanksMissing, StoreGroup
+from fiar.distributed.topology import locate
 from fiar.errors import PeerError, UsageError
 from fiar.gemm.linear import Gemm
-from fiar.ops import library, tracing
-from fiar.ops import linear as linear_op
+from fiar.patterns.all_gather import Joined, Shard, gather_along
+from fiar.patterns.fp8_static import FP8Static
+from fiar.patterns.operand import Shape, one_float, require_tensor
+from fiar.patterns.pattern import Pattern, example_pattern, require_pattern_name
+from fiar.patterns.plain import Sum
+from fiar.patterns.reduce_scatter import Shares
+from fiar.patterns.rmsnorm import RmsNorm
+from fiar.patterns.scaling import FP8
+from fiar.patterns.step import COLLECTIVES, Epilogue, Prologue, Quantiser
 from fiar.quant import FP8Weight, Quantised
-from fiar.selection.selector import Selector, check_backend_name
+from fiar.runtime import linear_op, tracing
+from fiar.runtime import ops as library
+from fiar.runtime.call import Call
+from fiar.runtime.gemms import Gemms
+from fiar.runtime.halves import route_half
+from fiar.runtime.runner import Runner
+from fiar.runtime.selector import Selector, check_backend_name
+from fiar.runtime.wrappers import is_wrapper, refuse_dtensor
 
 logger = logging.getLogger("fiar")
 
@@ -118,19 +118,19 @@ class AllReduce:
         self.group, self.rank, self.world_size = group, group.rank(), group.size()
 
         graphs.collect()
-        self._council = council = Council.of(group, timeout_s)
-        places = council.gather(locate(self.device, timeout_s))
-        with council.phase("the profile"):
+        self._store_group = store_group = StoreGroup.of(group, timeout_s)
+        topologies = store_group.gather(locate(self.device, timeout_s))
+        with store_group.phase("the profile"):
             if profile is not None:
                 measured = load_profile(profile)
-                require_topology(measured, places, profile)
+                require_topology(measured, topologies, profile)
                 settings = replace(settings, profile=measured.tunings)
-        council.require_agreement(settings.for_comparison())
+        store_group.require_agreement(settings.for_comparison())
         self._settings = settings
         streams = StreamOrder(self.device) if self.device.type == "cuda" else None
-        site = Site(group, self.device, council, places, settings, streams)
-        self._collective = Collective(site, fallback)
-        self._selection = selection = Selector(site, self._collective).select()
+        context = BackendContext(group, self.device, store_group, topologies, settings, streams)
+        self._collective = Collective(context, fallback)
+        self._selection = selection = Selector(context, self._collective).select()
         self._backend = selection.first
 
         self.routing_table, self.passed_over = selection.table, selection.passed_over
@@ -411,12 +411,12 @@ class AllReduce:
     @property
     def timeout_s(self) -> float:
         """How long this rank waits for another. Calls in captured graphs follow a change."""
-        return self._council.timeout_s
+        return self._store_group.timeout_s
 
     @timeout_s.setter
     def timeout_s(self, timeout_s: float) -> None:
         require_timeout(timeout_s)
-        self._council.timeout_s = timeout_s
+        self._store_group.timeout_s = timeout_s
         for backend in self.implementations.values():
             backend.set_timeout(timeout_s)
 
@@ -470,8 +470,8 @@ class AllReduce:
 
     def _compare_tags(self, call: Call) -> None:
         try:
-            tags = self._council.gather(call.tag, "the call")
-        except Abandoned as error:
+            tags = self._store_group.gather(call.tag, "the call")
+        except RanksMissing as error:
             raise PeerError(error.args[0], error.ranks) from error
         if len(set(tags)) > 1:
             raise different_call(tags)

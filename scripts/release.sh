@@ -32,7 +32,7 @@ for stage in $stages; do
         (
             enter_oldest_vllm_environment
             run_tests -m "extended or release" "${VERSION_DEPENDENT_TESTS[@]}"
-            run_tests -m "" tests/deployment
+            run_tests -m "" tests/tools/plan
         )
         ;;
     esac

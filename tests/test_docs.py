@@ -14,10 +14,10 @@ PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob
 # These pages' blocks need launchers, models or a GPU, and are run beside the tests that have them.
 RUN_ELSEWHERE = {
     "attention": "tests/attention/test_docs.py",
-    "explain": "tests/diagnosis/test_docs.py",
-    "launching": "tests/cluster/test_docs.py",
-    "planning": "tests/deployment/test_docs.py",
-    "troubleshooting": "tests/cluster/test_docs.py",
+    "explain": "tests/tools/explain/test_docs.py",
+    "launching": "tests/distributed/test_docs.py",
+    "planning": "tests/tools/plan/test_docs.py",
+    "troubleshooting": "tests/distributed/test_docs.py",
     "vllm": "tests/vllm/test_launch.py",
 }
 NOT_HERE = "scripts/", "FIAR_VLLM=1 vllm serve", "FIAR_SGLANG=1 sglang serve"  # the tests; 8 GPUs

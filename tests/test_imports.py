@@ -29,12 +29,12 @@ def test_imports_point_down():
         own = path.relative_to(ROOT / "fiar").parts[0].removesuffix(".py")
         for top, *rest in imported_names(path):
             if top in ("vllm", "sglang"):
-                assert path.is_relative_to(ROOT / "fiar/engines" / top), path
+                assert path.is_relative_to(ROOT / "fiar" / top), path
             if top == "fiar" and rest and rest[0] in LAYERS:
                 assert LAYERS.index(rest[0]) >= LAYERS.index(own), f"{path} imports {rest[0]}"
 
 
-@pytest.mark.parametrize("module", ["fiar", "fiar.capacity", "fiar.deployment.demands"])
+@pytest.mark.parametrize("module", ["fiar", "fiar.capacity", "fiar.serving.demands"])
 def test_torch_is_not_loaded(module):
     program = f"import sys, {module}; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", program], check=False).returncode == 0
@@ -43,6 +43,7 @@ def test_torch_is_not_loaded(module):
 def test_what_is_imported_before_ranks_fork_leaves_cuda_alone():
     program = (
         "import torch; torch.cuda.is_available = torch.cuda.device_count = lambda: exit(1)\n"
-        "import fiar.cli.ranks, fiar.verify.selfcheck, fiar.bench.job, fiar.verify.doctor"
+        "import fiar.tools.ranks, fiar.tools.check.selfcheck\n"
+        "import fiar.bench.job, fiar.tools.check.doctor"
     )
     assert subprocess.run([sys.executable, "-c", program], check=False).returncode == 0

@@ -13,7 +13,7 @@ from fiar.attention import Batch, Dispatcher, fill_padded_rows, get_workspaces
 
 PAGES_A_REQUEST = 8  # request n owns the pages from n * PAGES_A_REQUEST on
 
-Place = tuple[int, int]  # a token's request, and its position there
+RankTopology = tuple[int, int]  # a token's request, and its position there
 
 
 def capture(forward: Callable[[], Tensor]) -> Callable[[], Tensor]:
@@ -57,15 +57,15 @@ class Pass:
         self._forward = capture(self._forward)
         return self
 
-    def __call__(self, tokens: Tensor, places: Sequence[Place]) -> Tensor:
-        self._plan(places)
-        self._tokens[: len(places)].copy_(tokens, non_blocking=True)
-        return self._forward()[: len(places)]
+    def __call__(self, tokens: Tensor, topologies: Sequence[RankTopology]) -> Tensor:
+        self._plan(topologies)
+        self._tokens[: len(topologies)].copy_(tokens, non_blocking=True)
+        return self._forward()[: len(topologies)]
 
-    def _plan(self, places: Sequence[Place]) -> None:
+    def _plan(self, topologies: Sequence[RankTopology]) -> None:
         """Nothing here waits for the GPU, so the host runs ahead through the draft steps."""
         pages, last_lens, slots = [], [], []
-        for request, position in places:
+        for request, position in topologies:
             page, offset = divmod(position, PAGE_TOKENS)
             first = request * PAGES_A_REQUEST
             pages.append(range(first, first + page + 1))
@@ -73,11 +73,11 @@ class Pass:
             slots.append((first + page) * PAGE_TOKENS + offset)
 
         ints = partial(torch.tensor, dtype=torch.int32)
-        padding = [0] * (self._batch.tokens - len(places))
+        padding = [0] * (self._batch.tokens - len(topologies))
         indptr = ints([0, *accumulate(map(len, pages)), *padding])
         last_page_len, slot_mapping = ints(last_lens + padding), ints(slots + padding)
         fill_padded_rows(
-            *(self._batch, len(places), len(places)),
+            *(self._batch, len(topologies), len(topologies)),
             kv_indptr=indptr,
             kv_last_page_len=last_page_len,
             slot_mapping=slot_mapping,
@@ -95,11 +95,13 @@ class Runner:
         self._model, self._dispatcher = model, dispatcher
         self._graphs = {rows: Pass(model, rows).captured() for rows in dispatcher.graph_tokens}
 
-    def __call__(self, tokens: Tensor, starts: Sequence[Place], prefill: bool = False) -> Tensor:
+    def __call__(
+        self, tokens: Tensor, starts: Sequence[RankTopology], prefill: bool = False
+    ) -> Tensor:
         """Logits for `tokens`, [requests, query length], each request's from its start on."""
         requests, query_len = tokens.shape
         batch = self._dispatcher.dispatch(requests, tokens.numel(), query_len, prefill)
         is_graph = batch.mode == "FULL"
         run = self._graphs[batch.tokens] if is_graph else Pass(self._model, batch.tokens)
-        places = [(request, start + i) for request, start in starts for i in range(query_len)]
-        return run(tokens.flatten(), places).unflatten(0, tokens.shape)
+        topologies = [(request, start + i) for request, start in starts for i in range(query_len)]
+        return run(tokens.flatten(), topologies).unflatten(0, tokens.shape)

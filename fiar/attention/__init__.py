@@ -6,7 +6,7 @@ Importing this package, or using its dispatcher, loads no torch.
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from fiar.deployment.padding import Batch, Dispatcher
+from fiar.attention.padding import Batch, Dispatcher
 
 if TYPE_CHECKING:
     from fiar.attention.fence import Fence

@@ -3,8 +3,8 @@
 import numpy as np
 import torch
 
+from fiar.attention.padding import Batch
 from fiar.capacity.units import whole_number
-from fiar.deployment.padding import Batch
 from fiar.errors import UsageError
 
 Array = torch.Tensor | np.ndarray

@@ -10,9 +10,9 @@ import torch
 from fiar.backends.settings import Settings
 from fiar.backends.streams import StreamOrder
 from fiar.capacity import Capacity, Launch, Layout, Plan, plan_workspace
-from fiar.cluster.council import Council
-from fiar.cluster.topology import Place
-from fiar.epilogues.pattern import Pattern
+from fiar.distributed.store import StoreGroup
+from fiar.distributed.topology import RankTopology
+from fiar.patterns.pattern import Pattern
 
 
 class Kernel(NamedTuple):
@@ -24,13 +24,13 @@ class Kernel(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Site:
+class BackendContext:
     """All that a backend is set up from. It is the same on every rank, but for the rank's own."""
 
     group: torch.distributed.ProcessGroup
     device: torch.device
-    council: Council
-    places: Sequence[Place]
+    store_group: StoreGroup
+    topologies: Sequence[RankTopology]
     settings: Settings
     streams: StreamOrder | None  # one for all backends, so that their calls stay in order too
 
@@ -58,8 +58,8 @@ class Backend(ABC):
     may_hide_failure = True  # a call can fail after it has returned, and none has been raised
     multicast = False  # its stores go through the switch's multicast
 
-    def __init__(self, site: Site) -> None:
-        self.site = site
+    def __init__(self, context: BackendContext) -> None:
+        self.context = context
         self.capacities: list[Capacity] = []  # one a workspace, as read back from it
         self.allocation_bytes = 0
 

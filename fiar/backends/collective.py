@@ -8,11 +8,11 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from fiar.backends.base import Site
+from fiar.backends.base import BackendContext
 from fiar.backends.streams import is_capturing
-from fiar.cluster.council import Abandoned
-from fiar.epilogues.all_gather import as_bytes
+from fiar.distributed.store import RanksMissing
 from fiar.errors import PeerError, UsageError, name_ranks
+from fiar.patterns.all_gather import as_bytes
 
 # Sums a tensor over the ranks. It may work in place, and may then return None.
 Fallback = Callable[[torch.Tensor], torch.Tensor | None]
@@ -22,24 +22,24 @@ _WAIT_SLICE = timedelta(seconds=0.2)
 
 
 class Collective:
-    def __init__(self, site: Site, fallback: Fallback | None) -> None:
-        self._site, self.device = site, site.device
-        self._in_rank_order = site.settings.batch_invariant
+    def __init__(self, context: BackendContext, fallback: Fallback | None) -> None:
+        self._context, self.device = context, context.device
+        self._in_rank_order = context.settings.batch_invariant
         self.fallback = None if self._in_rank_order else fallback
         # gloo stages GPU tensors on the host anyway.
-        self._on_host = site.device.type == "cpu" or not _has_nccl(site.group)
+        self._on_host = context.device.type == "cpu" or not _has_nccl(context.group)
         self.is_nccl = not self._on_host and not self.fallback
-        if self._on_host and not self.fallback and not _library(site.group, "cpu"):
-            raise UsageError(f"group has no backend that can reduce tensors on {site.device}")
+        if self._on_host and not self.fallback and not _library(context.group, "cpu"):
+            raise UsageError(f"group has no backend that can reduce tensors on {context.device}")
 
     @property
-    def can_rival_a_kernel(self) -> bool:
+    def is_worth_timing(self) -> bool:
         """gloo cannot, nor anything on the CPU, where `host` only copies within shared memory."""
         return self.device.type == "cuda" and bool(self.fallback or not self._on_host)
 
     def require_capturable(self, collective: str) -> None:
         is_gloo = self._on_host and not (self.fallback and collective != "all_gather")
-        if is_gloo and self._site.council.size > 1 and is_capturing():
+        if is_gloo and self._context.store_group.size > 1 and is_capturing():
             raise UsageError(
                 "x takes the collective route, and gloo cannot run during graph capture. "
                 "Declare this shape in demands, pass fallback= for a sum, or use an NCCL group"
@@ -54,7 +54,7 @@ class Collective:
                 got = list(total.shape) if isinstance(total, torch.Tensor) else type(total).__name__
                 raise UsageError(f"fallback returned {got} for a tensor of shape {list(x.shape)}")
             return own if total is None else total
-        if x.numel() == 0 or self._site.council.size == 1:
+        if x.numel() == 0 or self._context.store_group.size == 1:
             return x.clone()
         # gloo would round after every addition.
         own = x.to(
@@ -66,7 +66,7 @@ class Collective:
         if not self._in_rank_order:
             with self._naming_absent_ranks():
                 options = self._with_deadline(dist.AllreduceOptions())
-                self._wait(self._site.group.allreduce([own], options))
+                self._wait(self._context.group.allreduce([own], options))
             return own.to(x.device, x.dtype)
         first, *others = self.gather(own)
         total = first.float()
@@ -76,25 +76,25 @@ class Collective:
 
     def reduce_scatter(self, x: torch.Tensor) -> torch.Tensor:
         """This rank's share of the rows of the sum of a dense `x`. It is read-only."""
-        council = self._site.council
+        store_group = self._context.store_group
         if self._on_host or self._in_rank_order:
-            return self.sum(x).chunk(council.size)[council.rank]
-        share = torch.empty_like(x[: len(x) // council.size])
+            return self.sum(x).chunk(store_group.size)[store_group.rank]
+        share = torch.empty_like(x[: len(x) // store_group.size])
         with self._naming_absent_ranks():
             options = self._with_deadline(dist.ReduceScatterOptions())
-            self._wait(self._site.group._reduce_scatter_base(share, x, options))
+            self._wait(self._context.group._reduce_scatter_base(share, x, options))
         return share
 
     def gather(self, x: torch.Tensor) -> torch.Tensor:
         """Every rank's dense `x`, stacked. As bytes, since NCCL and gloo lack some dtypes."""
-        ranks = self._site.council.size
+        ranks = self._context.store_group.size
         if ranks == 1:
             return x[None]
         own = as_bytes(x).flatten().to("cpu" if self._on_host else x.device)
         parts = own.new_empty(ranks * len(own))
         with self._naming_absent_ranks():
             options = self._with_deadline(torch._C._distributed_c10d.AllgatherOptions())
-            self._wait(self._site.group._allgather_base(parts, own, options))
+            self._wait(self._context.group._allgather_base(parts, own, options))
         return parts.to(x.device).view(x.dtype).view(ranks, *x.shape)
 
     @contextmanager
@@ -105,7 +105,7 @@ class Collective:
             raise
         except RuntimeError as error:
             cause = str(error).strip().partition("\n")[0]
-            raise name_absent_ranks(self._site, f"the collective failed: {cause}") from error
+            raise name_absent_ranks(self._context, f"the collective failed: {cause}") from error
 
     def _wait(self, work: dist.Work) -> None:
         """gloo tells only a failed rank's neighbours. The others must hear of the roll call, or
@@ -116,20 +116,24 @@ class Collective:
                 work.wait(_WAIT_SLICE)
                 return
             try:
-                if has_store and not work.is_completed() and self._site.council.is_roll_call_open():
+                if (
+                    has_store
+                    and not work.is_completed()
+                    and self._context.store_group.is_barrier_open()
+                ):
                     raise RuntimeError("another rank saw it fail")
-            except Abandoned:
+            except RanksMissing:
                 has_store = False  # rank 0 may just have finished first
         work.wait()
 
     def _with_deadline(self, options: Any) -> Any:
-        options.timeout = timedelta(seconds=self._site.council.timeout_s)
+        options.timeout = timedelta(seconds=self._context.store_group.timeout_s)
         return options
 
 
-def name_absent_ranks(site: Site, problem: str) -> PeerError:
+def name_absent_ranks(context: BackendContext, problem: str) -> PeerError:
     """For failures that name nobody: ranks that see one too report in, and the rest are named."""
-    absent = site.council.roll_call(_ROLL_CALL_S)
+    absent = context.store_group.monitored_barrier(_ROLL_CALL_S)
     if absent is None:
         return PeerError(f"rank 0, or the store that it hosts, is out of reach; {problem}", [0])
     if absent:

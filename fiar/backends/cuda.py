@@ -7,17 +7,17 @@ from typing import Any
 import torch
 
 from fiar.backends import symmetric
-from fiar.backends.base import Backend, Kernel, Site
+from fiar.backends.base import Backend, BackendContext, Kernel
 from fiar.backends.cuda_launcher import CudaLauncher, Mapping, initialise, workspace_bytes
 from fiar.backends.cuda_variants import build_ahead, kernel_dtype, load_launcher, unbuildable
 from fiar.backends.streams import is_capturing
 from fiar.backends.tags import Tag
 from fiar.capacity import CudaLayout, Launch
-from fiar.cluster.fabric import require_usable_handles
-from fiar.cluster.topology import most_ranks_on_a_gpu, why_no_multicast, why_no_peer_mapping
-from fiar.epilogues.pattern import Pattern, pattern_names
-from fiar.epilogues.plain import Input, Sum
+from fiar.distributed.fabric import require_usable_handles
+from fiar.distributed.topology import most_ranks_on_a_gpu, why_no_multicast, why_no_peer_mapping
 from fiar.errors import PeerError, SetupError
+from fiar.patterns.pattern import Pattern, pattern_names
+from fiar.patterns.plain import Input, Sum
 
 # The open backends of this process, and the place of each in the order of their claims on the GPU.
 _CLAIMS: "weakref.WeakKeyDictionary[CudaBackend, int]" = weakref.WeakKeyDictionary()
@@ -27,19 +27,19 @@ class CudaBackend(Backend):
     name = "cuda"
     exact = True
 
-    def __init__(self, site: Site) -> None:
-        super().__init__(site)
-        if reason := why_no_peer_mapping(site.places):
+    def __init__(self, context: BackendContext) -> None:
+        super().__init__(context)
+        if reason := why_no_peer_mapping(context.topologies):
             raise SetupError(reason)
-        if site.device.type != "cuda":
+        if context.device.type != "cuda":
             raise SetupError("it reduces GPU tensors, and device is the CPU")
-        symmetric.require_own_allocator(site.device)
-        self._plan = site.plan(CudaLayout(site.council.size))
-        capability = torch.cuda.get_device_capability(site.device)
-        dtypes = [demand.dtype for demand in site.settings.demands]
+        symmetric.require_own_allocator(context.device)
+        self._plan = context.plan(CudaLayout(context.store_group.size))
+        capability = torch.cuda.get_device_capability(context.device)
+        dtypes = [demand.dtype for demand in context.settings.demands]
         # Other patterns are built at their first call.
-        build_ahead(site.council.size, capability, ("sum", "norm"), dtypes)
-        self._unbuildable = unbuildable(site.council.size, capability)
+        build_ahead(context.store_group.size, capability, ("sum", "norm"), dtypes)
+        self._unbuildable = unbuildable(context.store_group.size, capability)
         self._held: list[Any] = []
 
     @classmethod
@@ -47,39 +47,39 @@ class CudaBackend(Backend):
         return pattern_names()
 
     def open(self) -> None:
-        site, plan, settings = self.site, self._plan, self.site.settings
-        self._unbuildable = set().union(*site.council.gather(self._unbuildable))
-        require_usable_handles(site.council, site.places, site.device.index)
-        memory = symmetric.allocate(workspace_bytes(plan.buffer_bytes), site.device)
+        context, plan, settings = self.context, self._plan, self.context.settings
+        self._unbuildable = set().union(*context.store_group.gather(self._unbuildable))
+        require_usable_handles(context.store_group, context.topologies, context.device.index)
+        memory = symmetric.allocate(workspace_bytes(plan.buffer_bytes), context.device)
         initialise(memory, plan.buffer_bytes)
-        torch.cuda.synchronize(site.device)
-        handle = symmetric.rendezvous(memory, site)
+        torch.cuda.synchronize(context.device)
+        handle = symmetric.rendezvous(memory, context)
         self._held = [memory, handle]
-        multicast = 0 if why_no_multicast(site.places) else handle.multicast_ptr
-        if not all(site.council.gather(multicast)):
+        multicast = 0 if why_no_multicast(context.topologies) else handle.multicast_ptr
+        if not all(context.store_group.gather(multicast)):
             multicast = 0  # receivers must know whether to expect their echo
         self.multicast = bool(multicast)
-        taken = set().union(*site.council.gather(set(_CLAIMS.values())))
+        taken = set().union(*context.store_group.gather(set(_CLAIMS.values())))
         _CLAIMS[self] = next(claim for claim in itertools.count() if claim not in taken)
         self._launcher = CudaLauncher(
-            site.device,
-            Mapping(site.council.rank, handle.buffer_ptrs, multicast, plan.buffer_bytes),
-            timeout_s=site.council.timeout_s,
+            context.device,
+            Mapping(context.store_group.rank, handle.buffer_ptrs, multicast, plan.buffer_bytes),
+            timeout_s=context.store_group.timeout_s,
             pdl=settings.pdl,
             release_early=settings.release_early,
-            gpu_share=most_ranks_on_a_gpu(site.places),
+            gpu_share=most_ranks_on_a_gpu(context.topologies),
             earlier_claims=_CLAIMS[self],
-            streams=site.streams,
+            streams=context.streams,
         )
         start = CudaLayout.buffers * plan.buffer_bytes + load_launcher().waits_offset_bytes()
-        self._waits_span = slice(start, start + site.council.size * torch.int64.itemsize)
+        self._waits_span = slice(start, start + context.store_group.size * torch.int64.itemsize)
         self._waited_ns = torch.zeros(
-            site.council.size, dtype=torch.int64, device="cpu"
+            context.store_group.size, dtype=torch.int64, device="cpu"
         ).pin_memory()
-        self._reading = torch.cuda.Stream(site.device, priority=-1)
+        self._reading = torch.cuda.Stream(context.device, priority=-1)
         dtype = getattr(torch, settings.demands[0].dtype)  # whose sum has been built
-        self._scratch = torch.zeros(1, 8, dtype=dtype, device=site.device)
-        self.capacities = [site.capacity(plan.layout, plan.buffer_bytes)]
+        self._scratch = torch.zeros(1, 8, dtype=dtype, device=context.device)
+        self.capacities = [context.capacity(plan.layout, plan.buffer_bytes)]
         self.allocation_bytes = plan.allocation_bytes
 
     def fuses(self, pattern: Pattern) -> bool:
@@ -122,7 +122,7 @@ class CudaBackend(Backend):
         self._drain()
         with torch.inference_mode():
             self._held[0][CudaLayout.buffers * self._plan.buffer_bytes] = 1
-        torch.cuda.synchronize(self.site.device)
+        torch.cuda.synchronize(self.context.device)
 
     def close(self) -> None:
         self._drain()
@@ -132,4 +132,4 @@ class CudaBackend(Backend):
         _CLAIMS.pop(self, None)
         if hasattr(self, "_launcher"):  # else nothing was launched
             self._launcher.hold_failed_calls(False)
-            torch.cuda.synchronize(self.site.device)
+            torch.cuda.synchronize(self.context.device)

@@ -24,7 +24,7 @@ class Geometry(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Room:
+class SmBudget:
     """What of a GPU one grid may take."""
 
     device_index: int

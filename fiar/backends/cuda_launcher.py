@@ -10,17 +10,17 @@ from functools import partial
 import torch
 
 from fiar.backends.base import Kernel
-from fiar.backends.cuda_geometry import MAX_CLUSTER_BLOCKS, WARP, Room
+from fiar.backends.cuda_geometry import MAX_CLUSTER_BLOCKS, WARP, SmBudget
 from fiar.backends.cuda_variants import load_kernels, load_launcher, variant_of
 from fiar.backends.native import functor_words, operand_rules
 from fiar.backends.streams import StreamOrder, is_capturing
 from fiar.backends.tags import Tag, different_call
 from fiar.capacity import CudaLayout, Launch
 from fiar.capacity.layouts import VECTOR_BYTES
-from fiar.cluster.deadline import call_with_deadline, start_thread
-from fiar.epilogues.pattern import Pattern
-from fiar.epilogues.plain import Product
+from fiar.distributed.deadline import call_with_deadline, start_thread
 from fiar.errors import PeerError, name_ranks
+from fiar.patterns.pattern import Pattern
+from fiar.patterns.plain import Product
 
 _CURRENT_STREAM = -1
 _NAMING_S = 1.0  # for the failed launch to name every absent rank
@@ -80,7 +80,7 @@ class CudaLauncher:
         self.device, self._mapping = device, mapping
         self._target = len(mapping.peers), (gpu.major, gpu.minor), simulated_wire_ns
         self._pdl, self._release_early = pdl and gpu.major >= 9, release_early
-        self._room = Room(
+        self._sm_budget = SmBudget(
             device.index,
             gpu.multi_processor_count,
             MAX_CLUSTER_BLOCKS if gpu.major >= 9 else 1,
@@ -118,7 +118,7 @@ class CudaLauncher:
         row_vectors, rest = divmod(shape.hidden * shape.dtype.itemsize, VECTOR_BYTES)
         return pattern.name in _CUT_ANYWHERE or (
             rest == 0
-            and row_vectors <= self._room.max_cluster_blocks * _BLOCK_VECTORS
+            and row_vectors <= self._sm_budget.max_cluster_blocks * _BLOCK_VECTORS
             and all(step.has_functor(shape) for step in pattern.steps)
         )
 
@@ -131,7 +131,7 @@ class CudaLauncher:
         vectors = (launch.rows.stop - launch.rows.start) * row_vectors
         if pattern.name in _CUT_ANYWHERE:
             row_vectors = min(vectors, 2 * _BLOCK_VECTORS)
-        geometry = self._room.geometry(
+        geometry = self._sm_budget.geometry(
             load_kernels(variant_of(pattern, *self._target)),
             strategy,
             -(-vectors // row_vectors),

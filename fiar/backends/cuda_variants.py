@@ -13,11 +13,11 @@ import torch
 
 from fiar.backends.native import functor_words
 from fiar.capacity import dtype_name
-from fiar.epilogues.operand import DTYPES, Shape
-from fiar.epilogues.pattern import Pattern, example_pattern, half_names, pattern_names
 from fiar.errors import SetupError
 from fiar.kernels import loader
 from fiar.kernels.toolchain import find_cuda_home
+from fiar.patterns.operand import DTYPES, Shape
+from fiar.patterns.pattern import Pattern, example_pattern, half_names, pattern_names
 
 
 def kernel_dtype(pattern: Pattern) -> torch.dtype:

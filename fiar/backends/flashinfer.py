@@ -8,16 +8,16 @@ from typing import Any
 
 import torch
 
-from fiar.backends.base import Backend, Kernel, Site
+from fiar.backends.base import Backend, BackendContext, Kernel
 from fiar.backends.collective import name_absent_ranks
 from fiar.capacity import Launch, Strategy
-from fiar.cluster.council import Council
-from fiar.cluster.deadline import call_with_deadline
-from fiar.cluster.watchdog import Watchdog
-from fiar.epilogues.nvfp4 import NVFP4
-from fiar.epilogues.pattern import Pattern
-from fiar.epilogues.rmsnorm import RmsNorm
+from fiar.distributed.deadline import call_with_deadline
+from fiar.distributed.store import StoreGroup
+from fiar.distributed.watchdog import Watchdog
 from fiar.errors import PeerError, SetupError
+from fiar.patterns.nvfp4 import NVFP4
+from fiar.patterns.pattern import Pattern
+from fiar.patterns.rmsnorm import RmsNorm
 
 # FlashInfer's names for its quantising patterns, by fiar's name and whether the norm is kept.
 _QUANTISING = {
@@ -43,35 +43,35 @@ def flashinfer_release() -> tuple[int, ...]:
     return tuple(map(int, re.findall(r"\d+", import_flashinfer("version").__version__)[:3]))
 
 
-class CouncilComm:
+class StoreCommBackend:
     """FlashInfer's CommBackend over the store, so its set-up has a deadline and shares errors."""
 
-    def __init__(self, council: Council) -> None:
-        self._council = council
+    def __init__(self, store_group: StoreGroup) -> None:
+        self._store_group = store_group
 
     def Get_rank(self) -> int:
-        return self._council.rank
+        return self._store_group.rank
 
     def Get_size(self) -> int:
-        return self._council.size
+        return self._store_group.size
 
     def allgather(self, data: Any) -> list[Any]:
-        return self._council.gather(data, "FlashInfer's set-up")
+        return self._store_group.gather(data, "FlashInfer's set-up")
 
     def bcast(self, data: Any, root: int) -> Any:
-        return self.allgather(data if root == self._council.rank else None)[root]
+        return self.allgather(data if root == self._store_group.rank else None)[root]
 
     def barrier(self) -> None:
         self.allgather(None)
 
 
 class FlashInferBackend(Backend):
-    def __init__(self, site: Site) -> None:
-        super().__init__(site)
+    def __init__(self, context: BackendContext) -> None:
+        super().__init__(context)
         self.workspaces: list[Any] = []  # FlashInfer's own objects, in the order of `capacities`
         self._watchdog: Watchdog | None = None
         self._is_stuck = False
-        self._timeout_s = site.council.timeout_s
+        self._timeout_s = context.store_group.timeout_s
 
     @classmethod
     def patterns(cls) -> tuple[str, ...]:
@@ -91,7 +91,7 @@ class FlashInferBackend(Backend):
 
     def open(self) -> None:
         self._allocate()
-        self._watchdog = Watchdog(self.site.council)
+        self._watchdog = Watchdog(self.context.store_group)
 
     def workspace(self, dtype: torch.dtype) -> Any:
         return self.workspaces[self.capacities.index(self.capacity(dtype))]
@@ -101,8 +101,8 @@ class FlashInferBackend(Backend):
         assert self._watchdog is not None
         if self._watchdog.failure:
             raise self._watchdog.failure
-        if self.site.streams:
-            self.site.streams.enter()
+        if self.context.streams:
+            self.context.streams.enter()
         self._watchdog.launches += 1
 
     def set_timeout(self, timeout_s: float) -> None:
@@ -115,7 +115,7 @@ class FlashInferBackend(Backend):
     def fuses(self, pattern: Pattern) -> bool:
         shape, norm = pattern.shape, pattern.epilogue
         if pattern.name == "nvfp4":
-            gpus = (place.gpu for place in self.site.places)
+            gpus = (place.gpu for place in self.context.topologies)
             if shape.dtype.itemsize > 2 or not all(gpu and gpu.capability[0] >= 10 for gpu in gpus):
                 return False
         return pattern.name == "sum" or (
@@ -185,14 +185,14 @@ class FlashInferBackend(Backend):
             raise failure
 
     def _drain(self) -> PeerError | None:
-        device, timeout_s = self.site.device, self._timeout_s
+        device, timeout_s = self.context.device, self._timeout_s
         try:
             if device.type == "cuda":
                 call_with_deadline(lambda: torch.cuda.synchronize(device), timeout_s)
         except TimeoutError:
             self._is_stuck = True
             problem = f"FlashInfer's kernel is still waiting after {timeout_s:g} s"
-            return name_absent_ranks(self.site, problem)
+            return name_absent_ranks(self.context, problem)
         return None
 
     def retire(self) -> None:

@@ -13,16 +13,16 @@ from typing import NoReturn
 
 import torch
 
-from fiar.backends.base import Backend, Kernel, Site
+from fiar.backends.base import Backend, BackendContext, Kernel
 from fiar.backends.native import operand_rules
 from fiar.backends.tags import Tag, different_call
 from fiar.capacity import HostLayout, Launch
 from fiar.capacity.layouts import GRANULE_BYTES
-from fiar.cluster.topology import why_no_shared_memory
-from fiar.epilogues.pattern import Pattern
-from fiar.epilogues.rmsnorm import RmsNorm
+from fiar.distributed.topology import why_no_shared_memory
 from fiar.errors import PeerError, SetupError, name_ranks
 from fiar.kernels import loader
+from fiar.patterns.pattern import Pattern
+from fiar.patterns.rmsnorm import RmsNorm
 
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32)  # as kernels/host.cc counts them
 _FUSED = ("sum", "norm", "scatter+sum", "scatter+norm", "shard+gather")
@@ -39,13 +39,13 @@ class HostBackend(Backend):
     exact = True
     may_hide_failure = False
 
-    def __init__(self, site: Site) -> None:
-        super().__init__(site)
-        if site.device.type != "cpu":
+    def __init__(self, context: BackendContext) -> None:
+        super().__init__(context)
+        if context.device.type != "cpu":
             raise SetupError("it reduces CPU tensors, and device is a GPU")
-        if reason := why_no_shared_memory(site.places):
+        if reason := why_no_shared_memory(context.topologies):
             raise SetupError(reason)
-        self._plan = site.plan(HostLayout(site.council.size))
+        self._plan = context.plan(HostLayout(context.store_group.size))
         self._module = loader.load(loader.build_host())
         self._group_memory = ctypes.create_string_buffer(self._module.group_bytes())
         self._group = ctypes.addressof(self._group_memory)
@@ -53,35 +53,35 @@ class HostBackend(Backend):
         self._file: io.FileIO | None = None
 
     def open(self) -> None:
-        council, plan = self.site.council, self._plan
-        self._timeout_s = council.timeout_s
-        self._file = self._open_shared_file(plan.allocation_bytes * council.size)
+        store_group, plan = self.context.store_group, self._plan
+        self._timeout_s = store_group.timeout_s
+        self._file = self._open_shared_file(plan.allocation_bytes * store_group.size)
         self._memory = mmap.mmap(self._file.fileno(), 0)
-        fcntl.lockf(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, council.rank)  # "I am alive"
-        cores = set().union(*council.gather(os.sched_getaffinity(0)))
+        fcntl.lockf(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, store_group.rank)  # "I am alive"
+        cores = set().union(*store_group.gather(os.sched_getaffinity(0)))
         self._module.attach(
             self._group,
             ctypes.addressof(ctypes.c_char.from_buffer(self._memory)),
             self._file.fileno(),
-            council.rank,
-            council.size,
+            store_group.rank,
+            store_group.size,
             plan.allocation_bytes,
             plan.buffer_bytes,
             float(self._timeout_s),
-            len(cores) >= council.size,
+            len(cores) >= store_group.size,
         )
-        self.capacities = [self.site.capacity(plan.layout, plan.buffer_bytes)]
+        self.capacities = [self.context.capacity(plan.layout, plan.buffer_bytes)]
         self.allocation_bytes = plan.allocation_bytes
 
     def _open_shared_file(self, size_bytes: int) -> io.FileIO:
-        council = self.site.council
-        if council.rank == 0:
+        store_group = self.context.store_group
+        if store_group.rank == 0:
             label = f"fiar-{secrets.token_hex(8)}"
             file = io.FileIO(os.memfd_create(label), "r+")
             file.truncate(size_bytes)
-            council.gather((f"/proc/{os.getpid()}/fd/{file.fileno()}", label))
+            store_group.gather((f"/proc/{os.getpid()}/fd/{file.fileno()}", label))
             return file
-        path, label = council.gather(("", ""))[0]
+        path, label = store_group.gather(("", ""))[0]
         if label not in os.readlink(path):
             raise SetupError(f"{path} is not rank 0's shared memory")
         return io.FileIO(path, "r+")
@@ -133,12 +133,12 @@ class HostBackend(Backend):
             self._raise(outcome)
 
     def waited_s(self) -> list[float]:
-        ranks = range(self.site.council.size)
+        ranks = range(self.context.store_group.size)
         return [self._module.waited_ns(self._group, rank) / 1e9 for rank in ranks]
 
     def _raise(self, outcome: int) -> NoReturn:
-        council = self.site.council
-        ranks = [self._module.testimony(self._group, rank) for rank in range(council.size)]
+        store_group = self.context.store_group
+        ranks = [self._module.testimony(self._group, rank) for rank in range(store_group.size)]
         if outcome == _CALLS_DIFFER:
             raise different_call([Tag(*fields) for _, *fields in ranks])
         blamed = [rank for rank, (is_blamed, *_) in enumerate(ranks) if is_blamed]

@@ -5,11 +5,11 @@ from typing import Any
 
 import torch
 
-from fiar.backends.base import Site
-from fiar.backends.flashinfer import CouncilComm, FlashInferBackend, import_flashinfer
+from fiar.backends.base import BackendContext
+from fiar.backends.flashinfer import FlashInferBackend, StoreCommBackend, import_flashinfer
 from fiar.capacity import MnnvlLayout, Strategy
 from fiar.capacity.layouts import VECTOR_BYTES
-from fiar.cluster.topology import why_no_multicast
+from fiar.distributed.topology import why_no_multicast
 from fiar.errors import SetupError
 
 
@@ -17,16 +17,16 @@ class MnnvlBackend(FlashInferBackend):
     name = "mnnvl"
     multicast = True
 
-    def __init__(self, site: Site) -> None:
-        super().__init__(site)
-        if reason := why_no_multicast(site.places):
+    def __init__(self, context: BackendContext) -> None:
+        super().__init__(context)
+        if reason := why_no_multicast(context.topologies):
             raise SetupError(reason)
-        self._plan = site.plan(MnnvlLayout(site.council.size))
+        self._plan = context.plan(MnnvlLayout(context.store_group.size))
         self._api = import_flashinfer("comm.trtllm_mnnvl_ar")
         self._api.get_trtllm_mnnvl_comm_module()  # compiles, which must not happen mid-call
 
     def _allocate(self) -> None:
-        layout, cap_bytes = self._plan.layout, self.site.settings.max_workspace_bytes
+        layout, cap_bytes = self._plan.layout, self.context.settings.max_workspace_bytes
         self._create(self._plan.request_bytes)
         granted_bytes = self.workspaces[0].buffer_size_bytes
         if granted_bytes % layout.buffer_alignment_bytes:
@@ -42,21 +42,21 @@ class MnnvlBackend(FlashInferBackend):
                 f"the driver rounds the workspace up to {self.allocation_bytes} bytes, "
                 f"past max_workspace_bytes ({cap_bytes})"
             )
-        self.capacities = [self.site.capacity(layout, self.workspaces[0].buffer_size_bytes)]
+        self.capacities = [self.context.capacity(layout, self.workspaces[0].buffer_size_bytes)]
 
     def _create(self, request_bytes: int) -> None:
-        council = self.site.council
+        store_group = self.context.store_group
         while self.workspaces:
             self.workspaces.pop().destroy()
         mapping = import_flashinfer("comm.mapping").Mapping(
-            world_size=council.size, rank=council.rank, tp_size=council.size
+            world_size=store_group.size, rank=store_group.rank, tp_size=store_group.size
         )
         workspace = self._api.MNNVLAllReduceFusionWorkspace(
-            mapping, buffer_size_in_bytes=request_bytes, comm_backend=CouncilComm(council)
+            mapping, buffer_size_in_bytes=request_bytes, comm_backend=StoreCommBackend(store_group)
         )
         self.workspaces = [workspace]
         self.allocation_bytes = workspace.handle.buf_size + self._plan.layout.reserved_bytes
-        council.require_agreement({"the size of a buffer": workspace.buffer_size_bytes})
+        store_group.require_agreement({"the size of a buffer": workspace.buffer_size_bytes})
 
     def _normalises(self, hidden: int, dtype: torch.dtype) -> bool:
         # Its mean is over the padded row, which must divide evenly over a cluster's blocks, and
@@ -66,4 +66,4 @@ class MnnvlBackend(FlashInferBackend):
 
     def _options(self, strategy: Strategy, dtype: torch.dtype, name: str) -> dict[str, Any]:
         # With PDL these kernels always release early.
-        return {"launch_with_pdl": self.site.settings.release_early}
+        return {"launch_with_pdl": self.context.settings.release_early}

@@ -4,8 +4,8 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from fiar.epilogues.operand import Operand
-from fiar.epilogues.pattern import Pattern
+from fiar.patterns.operand import Operand
+from fiar.patterns.pattern import Pattern
 
 
 def functor_words(pattern: Pattern) -> list[list[Operand | int]]:

@@ -8,8 +8,8 @@ import torch
 from fiar.capacity import BACKEND_NAMES, DEFAULT_CUTOFF_BYTES, Demand, parse_bytes
 from fiar.capacity.profile import Tuning
 from fiar.capacity.units import MAX_BYTES
-from fiar.epilogues.pattern import pattern_names
 from fiar.errors import UsageError
+from fiar.patterns.pattern import pattern_names
 
 
 @dataclass(frozen=True)

@@ -10,10 +10,10 @@ from typing import Any
 import torch
 import torch.distributed._symmetric_memory as symmetric_memory
 
-from fiar.backends.base import Site
-from fiar.cluster.deadline import STEP_GRACE_S
-from fiar.cluster.gil_watchdog import watched
-from fiar.cluster.topology import most_ranks_on_a_gpu
+from fiar.backends.base import BackendContext
+from fiar.distributed.deadline import STEP_GRACE_S
+from fiar.distributed.gil_watchdog import watched
+from fiar.distributed.topology import most_ranks_on_a_gpu
 from fiar.errors import SetupError
 
 _ALLOW_OVERLAP = "TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES"
@@ -40,17 +40,17 @@ def allocate(size_bytes: int, device: torch.device) -> torch.Tensor:
     return allocator.empty_strided_p2p((size_bytes,), (1,), torch.uint8, device)
 
 
-def rendezvous(memory: torch.Tensor, site: Site) -> Any:
-    with exchanging(site, "cuda"):
-        return symmetric_memory.rendezvous(memory, site.group)
+def rendezvous(memory: torch.Tensor, context: BackendContext) -> Any:
+    with exchanging(context, "cuda"):
+        return symmetric_memory.rendezvous(memory, context.group)
 
 
 @contextmanager
-def exchanging(site: Site, backend: str, count: int = 1) -> Iterator[None]:
+def exchanging(context: BackendContext, backend: str, count: int = 1) -> Iterator[None]:
     """For `count` of torch's rendezvous. A barrier comes first, as torch's has no error path."""
     global _rendezvous_count  # noqa: PLW0603
-    device_name = site.places[site.council.rank].host, site.device.index
-    everyone = site.council.gather((_rendezvous_count, device_name), "the allocation")
+    device_name = context.topologies[context.store_group.rank].host, context.device.index
+    everyone = context.store_group.gather((_rendezvous_count, device_name), "the allocation")
     counts, device_names = zip(*everyone, strict=True)
     release = tuple(map(int, torch.__version__.split(".")[:2]))
     if len(set(counts)) > 1 and release < _FIRST_TO_COUNT_BY_GROUP:
@@ -60,23 +60,26 @@ def exchanging(site: Site, backend: str, count: int = 1) -> Iterator[None]:
         )
     _rendezvous_count += count
     # torch tells GPUs apart by their numbers, and each worker may see only its own "device 0".
-    overlap = len(set(device_names)) < len(device_names) or most_ranks_on_a_gpu(site.places) > 1
-    with _allowing_overlap() if overlap else nullcontext(), _with_deadline(site, backend):
+    overlap = (
+        len(set(device_names)) < len(device_names) or most_ranks_on_a_gpu(context.topologies) > 1
+    )
+    with _allowing_overlap() if overlap else nullcontext(), _with_deadline(context, backend):
         yield
 
 
 @contextmanager
-def _with_deadline(site: Site, backend: str) -> Iterator[None]:
+def _with_deadline(context: BackendContext, backend: str) -> Iterator[None]:
     """Ranks wait for one that fails inside the exchange, and hold Python's lock meanwhile: on the
     store, or for a file descriptor. They must give up while that one awaits their status."""
-    wait_s = min(site.council.timeout_s / 2, _LONGEST_EXCHANGE_S)
-    kill_s, rank = site.council.timeout_s + STEP_GRACE_S, site.council.rank
+    wait_s = min(context.store_group.timeout_s / 2, _LONGEST_EXCHANGE_S)
+    kill_s, rank = context.store_group.timeout_s + STEP_GRACE_S, context.store_group.rank
     kill_message = (
         f"fiar.errors.SetupError: the allocation of {backend} did not end within {kill_s:g} s: "
-        f"rank {rank} on {site.places[rank].host} is frozen in torch's exchange of handles, and is "
-        "killed. Restart every rank, and name another backend if it happens again"
+        f"rank {rank} on {context.topologies[rank].host} is frozen in torch's exchange of "
+        "handles, and is killed. "
+        "Restart every rank, and name another backend if it happens again"
     )
-    store = site.group.get_group_store()
+    store = context.group.get_group_store()
     usual, start_s = store.timeout, time.monotonic()  # type: ignore[attr-defined]
     store.set_timeout(timedelta(seconds=wait_s))
     try:

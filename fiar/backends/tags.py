@@ -8,10 +8,10 @@ from typing import NamedTuple
 import torch
 
 from fiar.capacity import Launch
-from fiar.cluster.council import describe_by_rank
-from fiar.epilogues.pattern import Pattern
-from fiar.epilogues.step import COLLECTIVES
+from fiar.distributed.store import describe_by_rank
 from fiar.errors import PeerError, name_ranks
+from fiar.patterns.pattern import Pattern
+from fiar.patterns.step import COLLECTIVES
 
 _DTYPES = sorted({kind for kind in vars(torch).values() if isinstance(kind, torch.dtype)}, key=str)
 _FORMS = [*product(COLLECTIVES, _DTYPES, (None, "oneshot", "twoshot"))]

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from fiar.attention import Dispatcher
-from fiar.deployment.padding import RULES
+from fiar.attention.padding import RULES
 from fiar.errors import FiarError
 
 _BATCHES = (4, 32, 256, 2048, 8192)

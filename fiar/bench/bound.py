@@ -6,10 +6,10 @@ from typing import Any
 
 from torch import Tensor
 
-from fiar.calls.signature import Signature
-from fiar.epilogues.pattern import Pattern
-from fiar.epilogues.plain import Sum
-from fiar.verify.patterns import PatternCase
+from fiar.bench.pattern_cases import PatternCase
+from fiar.patterns.pattern import Pattern
+from fiar.patterns.plain import Sum
+from fiar.runtime.signature import Signature
 
 
 @dataclass(frozen=True)

@@ -14,16 +14,16 @@ import torch
 
 from fiar.backends.cuda_launcher import CudaLauncher, Mapping, initialise, workspace_bytes
 from fiar.backends.streams import capture
+from fiar.bench.baselines import trtllm
+from fiar.bench.baselines.solo import NOT_SOLO
+from fiar.bench.cases import Case
 from fiar.bench.graphs import replay_us
 from fiar.bench.launches import PatternCall, bind_call
-from fiar.bench.results import Contender, OnProgress, Sweep, interleave, make_row, spread
-from fiar.bench.rivals import trtllm
-from fiar.bench.rivals.solo import NOT_SOLO
+from fiar.bench.results import Candidate, OnProgress, Sweep, interleave, make_row, spread
 from fiar.capacity import CudaLayout, Demand, plan_workspace
 from fiar.capacity.layouts import VECTOR_BYTES
 from fiar.capacity.units import round_up
 from fiar.errors import FiarError
-from fiar.verify.cases import Case
 
 _CALLS = 100
 _TRTLLM_THREADS_PER_SM = 512  # at up to 128 registers a thread
@@ -141,7 +141,7 @@ def run_concurrent(
         case = Case.random(ranks, tokens, hidden, getattr(torch, sweep.dtype), device, seed)
         own = _fiar(case, streams)
         own.time_us()
-        contenders: list[Contender] = [own]
+        candidates: list[Candidate] = [own]
         threads = case.inputs.numel() * case.inputs.itemsize // VECTOR_BYTES
         if own.wrong():
             skipped["flashinfer-trtllm"] = "the ranks' streams do not run at the same time"
@@ -151,12 +151,12 @@ def run_concurrent(
             )
         else:
             try:
-                contenders.append(_trtllm(case, streams))
+                candidates.append(_trtllm(case, streams))
             except (FiarError, RuntimeError) as error:
                 skipped["flashinfer-trtllm"] = str(error)
-        for contender, times in zip(contenders, interleave(contenders, sweep.repeats), strict=True):
-            time_us, wrong = statistics.median(times), contender.wrong()
-            row = make_row(contender, "graph", (tokens, hidden), sweep, ranks, time_us, wrong)
+        for candidate, times in zip(candidates, interleave(candidates, sweep.repeats), strict=True):
+            time_us, wrong = statistics.median(times), candidate.wrong()
+            row = make_row(candidate, "graph", (tokens, hidden), sweep, ranks, time_us, wrong)
             rows.append(row | {"spread_us": spread(times)})
         progress(seed + 1, len(sweep.shapes))
     return {"rows": rows, "skipped": skipped}

@@ -11,19 +11,19 @@ import torch.distributed as dist
 from rich.console import Console
 from rich.progress import Progress
 
+from fiar.bench.baselines.collective import has_nccl
 from fiar.bench.concurrent import run_concurrent
 from fiar.bench.layer import run_layer
 from fiar.bench.ranks import run_ranks
 from fiar.bench.results import OnProgress, Sweep
-from fiar.bench.rivals.collective import has_nccl
 from fiar.bench.solo import run_solo
 from fiar.bench.solo_workspaces import require_multicast_stores
 from fiar.bench.tuning import derive_tunings
-from fiar.cluster.council import Council
-from fiar.cluster.profile import describe_topology
-from fiar.cluster.topology import locate, most_ranks_on_a_gpu
+from fiar.bench.versions import installed_versions
+from fiar.distributed.profile import describe_topology
+from fiar.distributed.store import StoreGroup
+from fiar.distributed.topology import locate, most_ranks_on_a_gpu
 from fiar.errors import UsageError
-from fiar.verify.doctor import installed_versions
 
 _NOTES = {
     "solo": "One rank whose peers' data is already there. This leaves out the wire.",
@@ -43,8 +43,8 @@ def run_bench(
     for_profile: bool,
 ) -> dict[str, Any]:
     """`tp` is the number of ranks that the one-GPU methods stand in for."""
-    places = Council.of(group, sweep.timeout_s).gather(locate(device, sweep.timeout_s))
-    shares_gpu = most_ranks_on_a_gpu(places) > 1
+    topologies = StoreGroup.of(group, sweep.timeout_s).gather(locate(device, sweep.timeout_s))
+    shares_gpu = most_ranks_on_a_gpu(topologies) > 1
     has_ranks = method == "ranks" or (method == "layer" and group.size() > 1)
     if method == "layer" and device.type != "cuda":
         raise UsageError("--method layer needs a GPU")
@@ -71,7 +71,7 @@ def run_bench(
         "method": method,
         "note": _NOTES.get("shared" if shares_gpu else "" if has_ranks else method),
         "world_size": group.size() if has_ranks else tp,
-        "topology": describe_topology(places),
+        "topology": describe_topology(topologies),
         "pdl": sweep.pdl,
         "gemm": sweep.gemm,
         "pattern": sweep.pattern,

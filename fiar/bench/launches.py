@@ -6,9 +6,9 @@ from typing import Any
 from fiar.backends.base import Kernel
 from fiar.backends.cuda_launcher import CudaLauncher
 from fiar.backends.flashinfer import import_flashinfer
-from fiar.calls.signature import Signature
 from fiar.capacity import Launch, Strategy
-from fiar.epilogues.pattern import Pattern
+from fiar.patterns.pattern import Pattern
+from fiar.runtime.signature import Signature
 
 # (pattern, outputs), and for fiar's kernel any tensor to prefetch.
 PatternCall = Callable[..., object]

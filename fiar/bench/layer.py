@@ -13,23 +13,23 @@ import torch.distributed as dist
 from torch import Tensor
 
 from fiar.allreduce import AllReduce
+from fiar.bench.baselines import gemms
+from fiar.bench.baselines.solo import NOT_SOLO, solo_baselines
 from fiar.bench.bound import Bound, bare, new_outputs
+from fiar.bench.cases import EPS
 from fiar.bench.layers import Layers
 from fiar.bench.models import layer_shapes
 from fiar.bench.peers import Lineup
 from fiar.bench.ranks import TimedOnRanks
-from fiar.bench.results import Contender, OnProgress, Row, Sweep, interleave, spread
-from fiar.bench.rivals import gemms
-from fiar.bench.rivals.solo import NOT_SOLO, solo_rivals
-from fiar.bench.solo_contenders import Graphed, SoloContender, Surroundings, auto_strategy
+from fiar.bench.results import Candidate, OnProgress, Row, Sweep, interleave, spread
+from fiar.bench.solo_candidates import Graphed, SoloCandidate, Surroundings, auto_strategy
 from fiar.bench.solo_workspaces import FiarSolo
-from fiar.cluster.council import Council
-from fiar.epilogues.plain import Input, Product
+from fiar.distributed.store import StoreGroup
 from fiar.gemm import kernel, tuning
 from fiar.gemm.linear import Gemm, multiply
 from fiar.gemm.operands import Operands
 from fiar.gemm.tuning import Chain
-from fiar.verify.cases import EPS
+from fiar.patterns.plain import Input, Product
 
 _NOT_ON_ONE_GPU = NOT_SOLO | {
     "the baselines with a wire": "the simulated wire is a pause inside fiar's own kernel"
@@ -37,7 +37,7 @@ _NOT_ON_ONE_GPU = NOT_SOLO | {
 
 
 class Entry(NamedTuple):
-    contender: Contender
+    candidate: Candidate
     wire_us: float = 0
     result: Tensor | None = None  # the last product, where there is a call to make it right
 
@@ -46,23 +46,23 @@ def run_layer(
     group: dist.ProcessGroup, device: torch.device, sweep: Sweep, tp: int, progress: OnProgress
 ) -> dict[str, Any]:
     """One process stands for `tp` ranks. More are real ranks."""
-    council = Council.of(group, sweep.timeout_s)
+    store_group = StoreGroup.of(group, sweep.timeout_s)
     like = torch.empty(0, dtype=getattr(torch, sweep.dtype), device=device)
     cells, rows = list(itertools.product(sweep.models, sweep.tokens)), []
     with ExitStack() as stack:
-        lineup = Lineup(stack, group, device, sweep, False) if council.size > 1 else None
+        lineup = Lineup(stack, group, device, sweep, False) if store_group.size > 1 else None
         skipped = lineup.skipped if lineup else dict(_NOT_ON_ONE_GPU)
         skipped |= gemms.UNTIMED
-        place = council.rank, council.size if lineup else tp
+        place = store_group.rank, store_group.size if lineup else tp
         for done, (model, tokens) in enumerate(cells, 1):
             shapes = layer_shapes(model, place[1])
             layers = Layers(shapes, sweep.weights, tokens, place, like, skipped)
             entries = (
-                _on_ranks(layers, lineup, council) if lineup else _alone(layers, sweep, skipped)
+                _on_ranks(layers, lineup, store_group) if lineup else _alone(layers, sweep, skipped)
             )
             cell = {"model": model, "tokens": tokens, "hidden": shapes.hidden}
             cell |= {"dtype": sweep.dtype, "weights": sweep.weights, "vendors": layers.vendor_names}
-            measured = _measure(list(entries), layers, sweep.repeats, council)
+            measured = _measure(list(entries), layers, sweep.repeats, store_group)
             rows += [cell | row for row in measured]
             progress(done, len(cells))
     reasons = [{"implementation": name, "reason": reason} for name, reason in skipped.items()]
@@ -88,10 +88,10 @@ def _alone(layers: Layers, sweep: Sweep, skipped: dict[str, str]) -> Iterator[En
         wire_ns = round(wire_us * 1000)
         own = FiarSolo(case.sums, case.pattern, strategy, calls, sweep.pdl, True, wire_ns)
         own.name = name
-        yield Entry(SoloContender(own, case, form, exact=False), wire_us, layers.result)
+        yield Entry(SoloCandidate(own, case, form, exact=False), wire_us, layers.result)
     around: Surroundings = partial(_between_vendors, layers, False)
-    for rival in solo_rivals(case, strategy, lambda _: calls, sweep.pdl, around, skipped):
-        yield Entry(rival)
+    for baseline in solo_baselines(case, strategy, lambda _: calls, sweep.pdl, around, skipped):
+        yield Entry(baseline)
 
 
 def _between_vendors(
@@ -146,7 +146,7 @@ def _settled_outputs(layers: Layers) -> list[Any]:
     return [output if output is None else output.copy_(result) for output, result in outputs]
 
 
-def _on_ranks(layers: Layers, lineup: Lineup, council: Council) -> Iterator[Entry]:
+def _on_ranks(layers: Layers, lineup: Lineup, store_group: StoreGroup) -> Iterator[Entry]:
     """A baseline is bound to one input, which the GEMM before it writes."""
     case, outputs = layers.case, _settled_outputs(layers)
     x, sums = case.pattern.prologue.reference(), case.sums
@@ -168,33 +168,35 @@ def _on_ranks(layers: Layers, lineup: Lineup, council: Council) -> Iterator[Entr
     bounds = [Bound("vendor-gemms", case, lambda: outputs), *lineup.bind(lambda: case, "graph")]
     for bound in bounds:
         whole = replace(bound, call=partial(between, bound.call), exact=False)
-        yield Entry(TimedOnRanks(whole, "graph", council))
+        yield Entry(TimedOnRanks(whole, "graph", store_group))
     if ar := lineup.own.get("fiar-cuda"):
         with_residual = replace(sums, inputs=torch.cat([sums.inputs, sums.residual[None]]))
         added = bare(replace(case, sums=with_residual))
         bound = Bound("fiar-cuda+gemm+linear", added, partial(hidden, ar))
-        yield Entry(TimedOnRanks(bound, "graph", council), 0, layers.result)
+        yield Entry(TimedOnRanks(bound, "graph", store_group), 0, layers.result)
 
 
-def _measure(entries: list[Entry], layers: Layers, repeats: int, council: Council) -> Iterator[Row]:
+def _measure(
+    entries: list[Entry], layers: Layers, repeats: int, store_group: StoreGroup
+) -> Iterator[Row]:
     """Each time is set against the vendors' GEMMs alone in the same round, on the slowest rank."""
-    own_times = interleave([entry.contender for entry in entries], repeats)
-    all_times = torch.tensor(council.gather(own_times, "the benchmark")).amax(0)
-    all_times /= layers.calls if council.size > 1 else 1
+    own_times = interleave([entry.candidate for entry in entries], repeats)
+    all_times = torch.tensor(store_group.gather(own_times, "the benchmark")).amax(0)
+    all_times /= layers.calls if store_group.size > 1 else 1
     gpu = torch.cuda.get_device_properties(layers.result.device)
     bytes_per_us = gpu.memory_clock_rate * gpu.memory_bus_width / 4e3  # kHz, bits, double rate
-    for (contender, wire_us, result), times in zip(entries, all_times, strict=True):
+    for (candidate, wire_us, result), times in zip(entries, all_times, strict=True):
         added, time_us = (times - all_times[0]).tolist(), statistics.median(times.tolist())
-        wrong = 0 if contender is entries[0].contender else contender.wrong()
+        wrong = 0 if candidate is entries[0].candidate else candidate.wrong()
         wrong += 0 if result is None else layers.wrong(result)
         yield {
-            "implementation": contender.name,
-            "strategy": contender.strategy,
+            "implementation": candidate.name,
+            "strategy": candidate.strategy,
             "wire_us": wire_us,
             "time_us": round(time_us, 3),
             "gemms_us": round(statistics.median(all_times[0].tolist()), 3),
             "added_us": round(statistics.median(added), 3),
             "spread_us": spread(added),
             "hbm_share": round(layers.weight_bytes / time_us / bytes_per_us, 3),
-            "wrong": sum(council.gather(wrong, "the benchmark")),
+            "wrong": sum(store_group.gather(wrong, "the benchmark")),
         }

@@ -6,18 +6,18 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from fiar.bench.baselines.gemms import fastest_vendor
+from fiar.bench.cases import EPS, Case
 from fiar.bench.models import LayerShapes
-from fiar.bench.rivals.gemms import fastest_vendor
-from fiar.calls.gemms import linear_operands
-from fiar.epilogues.fp8_group import FP8Group
-from fiar.epilogues.pattern import Pattern
-from fiar.epilogues.plain import Input
-from fiar.epilogues.rmsnorm import RmsNorm
-from fiar.epilogues.scaling import FP8
+from fiar.bench.pattern_cases import PatternCase
 from fiar.gemm.operands import SCALE_BLOCK, FP8Weight, Operands, quantiser_for, read_operands
 from fiar.gemm.tuning import Vendor
-from fiar.verify.cases import EPS, Case
-from fiar.verify.patterns import PatternCase
+from fiar.patterns.fp8_group import FP8Group
+from fiar.patterns.pattern import Pattern
+from fiar.patterns.plain import Input
+from fiar.patterns.rmsnorm import RmsNorm
+from fiar.patterns.scaling import FP8
+from fiar.runtime.gemms import linear_operands
 
 _LAYERS = 8
 

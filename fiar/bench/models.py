@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from fiar.capacity.units import whole_number
-from fiar.deployment.config_files import load_config
 from fiar.errors import UsageError
+from fiar.serving.config_files import load_config
 
 
 def _llama(hidden: int, intermediate: int, heads: int) -> dict[str, int]:

@@ -9,17 +9,17 @@ import torch
 import torch.distributed as dist
 
 from fiar.allreduce import AllReduce
-from fiar.backends.base import Site
+from fiar.backends.base import BackendContext
+from fiar.bench.baselines import collective, flashinfer, sglang, symmetric_memory
 from fiar.bench.bound import Bound, Implementation, new_outputs
+from fiar.bench.cases import EPS, is_exact
+from fiar.bench.pattern_cases import PatternCase
 from fiar.bench.results import Sweep
-from fiar.bench.rivals import collective, flashinfer, sglang, symmetric_memory
 from fiar.capacity import Demand, auto_order
 from fiar.capacity.units import MAX_BYTES
-from fiar.cluster.council import Council, Vetoed
-from fiar.cluster.topology import locate
+from fiar.distributed.store import StepFailed, StoreGroup
+from fiar.distributed.topology import locate
 from fiar.errors import SetupError
-from fiar.verify.cases import EPS, is_exact
-from fiar.verify.patterns import PatternCase
 
 _FLASHINFER_BACKENDS = ("mnnvl", "trtllm")
 
@@ -40,10 +40,10 @@ class Lineup:
         each_strategy: bool,
     ) -> None:
         self._stack, self._group, self._device, self._sweep = stack, group, device, sweep
-        self._council = Council.of(group, sweep.timeout_s)
+        self._store_group = StoreGroup.of(group, sweep.timeout_s)
         self.skipped: dict[str, str] = {}
         self.own: dict[str, AllReduce] = {}
-        self._rivals: dict[str, Implementation] = {}
+        self._baselines: dict[str, Implementation] = {}
         names = auto_order(device.type == "cuda")
         for name in names if sweep.backend == "auto" else (sweep.backend,):
             try:
@@ -61,12 +61,12 @@ class Lineup:
     def bind(self, new_case: Callable[[], PatternCase], mode: str) -> list[Bound]:
         """Those that can take the case. Each gets a new one, as some overwrite its input."""
         bounds = [_fiar(name, ar, new_case()) for name, ar in self.own.items()]
-        for name, implementation in self._rivals.items():
+        for name, implementation in self._baselines.items():
             with self._or_skipped(name):
                 # No rank may launch a kernel that waits without limit until all have built theirs.
-                with self._council.phase(f"the set-up of {name}"):
+                with self._store_group.phase(f"the set-up of {name}"):
                     bound = implementation(new_case())
-                with self._council.phase(f"the first call of {name}"):
+                with self._store_group.phase(f"the first call of {name}"):
                     bound.call()
                 bounds.append(bound)
         if mode == "eager":
@@ -89,13 +89,15 @@ class Lineup:
         library = "nccl" if on_gpus and collective.has_nccl() else "gloo"
         if library != "nccl":
             self.skipped["nccl"] = "it needs a GPU for each rank"
-        self._rivals[library] = partial(collective.bind_sum, library, self._group)
+        self._baselines[library] = partial(collective.bind_sum, library, self._group)
         if self._sweep.pattern == "norm":
-            self._rivals[f"{library}+norm"] = partial(collective.with_norm, self._rivals[library])
+            self._baselines[f"{library}+norm"] = partial(
+                collective.with_norm, self._baselines[library]
+            )
         if reason := collective.why_no_mpi(self._group, self._device, self._sweep.dtype):
             self.skipped["mpi"] = reason
         else:
-            self._rivals["mpi"] = collective.bind_mpi
+            self._baselines["mpi"] = collective.bind_mpi
 
     def _add_kernels(self) -> None:
         self.skipped |= flashinfer.UNTIMED | symmetric_memory.UNTIMED
@@ -106,13 +108,18 @@ class Lineup:
             return
         for name in _FLASHINFER_BACKENDS:
             self._add_flashinfer(name)
-        places = self._council.gather(locate(self._device, self._council.timeout_s))
+        topologies = self._store_group.gather(locate(self._device, self._store_group.timeout_s))
         settings = next(iter(self.own.values()))._settings
-        site = Site(self._group, self._device, self._council, places, settings, streams=None)
+        context = BackendContext(
+            self._group, self._device, self._store_group, topologies, settings, streams=None
+        )
         # SGLang is last: importing it moves the cache of a FlashInfer that is imported after it.
-        for rival in symmetric_memory, sglang:
-            with self._or_skipped(rival.NAME), self._council.phase(f"the set-up of {rival.NAME}"):
-                self._rivals |= rival.on_ranks(site, self._sweep)
+        for baseline in symmetric_memory, sglang:
+            with (
+                self._or_skipped(baseline.NAME),
+                self._store_group.phase(f"the set-up of {baseline.NAME}"),
+            ):
+                self._baselines |= baseline.on_ranks(context, self._sweep)
 
     def _add_flashinfer(self, backend: str) -> None:
         """It runs on a workspace that fiar sized, whichever backend was asked for."""
@@ -125,13 +132,13 @@ class Lineup:
         except SetupError as error:
             self.skipped[name] = str(error)
         else:
-            self._rivals[name] = partial(flashinfer.bind, name, ar, self._sweep.pdl)
+            self._baselines[name] = partial(flashinfer.bind, name, ar, self._sweep.pdl)
 
     @contextmanager
     def _or_skipped(self, name: str) -> Iterator[None]:
         try:
             yield
-        except Vetoed as error:
+        except StepFailed as error:
             self.skipped[name] = str(error)
 
     def _open(self, backend: str, **options: Any) -> AllReduce:

@@ -10,11 +10,11 @@ import torch.distributed as dist
 
 from fiar.backends.streams import capture
 from fiar.bench.bound import Bound, bare
+from fiar.bench.cases import Case
+from fiar.bench.pattern_cases import PatternCase
 from fiar.bench.peers import Lineup
 from fiar.bench.results import OnProgress, Row, Sweep, interleave, make_row, spread
-from fiar.cluster.council import Council
-from fiar.verify.cases import Case
-from fiar.verify.patterns import PatternCase
+from fiar.distributed.store import StoreGroup
 
 _BATCH_S = 0.01  # of calls, timed as one
 _MOST_CALLS = 200
@@ -22,13 +22,13 @@ _WARM_UP_CALLS = 2  # they also bring the ranks into step
 
 
 class TimedOnRanks:
-    def __init__(self, bound: Bound, mode: str, council: Council) -> None:
+    def __init__(self, bound: Bound, mode: str, store_group: StoreGroup) -> None:
         self.name, self.strategy = bound.name, bound.strategy
-        self._bound, self._rank = bound, council.rank
+        self._bound, self._rank = bound, store_group.rank
         self._outputs = bound.call()
         self._graph: torch.cuda.CUDAGraph | None = None
         self._calls = 1
-        slowest_us = max(council.gather(self.time_us(), "the benchmark"))
+        slowest_us = max(store_group.gather(self.time_us(), "the benchmark"))
         self._calls = max(min(int(_BATCH_S * 1e6 / slowest_us), _MOST_CALLS), 1)
         if mode == "graph":
             self._graph = capture(self._run)
@@ -75,30 +75,32 @@ def run_ranks(
     progress: OnProgress,
     each_strategy: bool = False,
 ) -> dict[str, Any]:
-    council = Council.of(group, sweep.timeout_s)
+    store_group = StoreGroup.of(group, sweep.timeout_s)
     modes = [mode for mode in sweep.modes if mode == "eager" or device.type == "cuda"]
     rows = []
     with ExitStack() as stack:
         lineup = Lineup(stack, group, device, sweep, each_strategy)
         for seed, shape in enumerate(sweep.shapes):
-            case = Case.random(council.size, *shape, getattr(torch, sweep.dtype), device, seed)
+            case = Case.random(store_group.size, *shape, getattr(torch, sweep.dtype), device, seed)
             for mode in modes:
-                rows += _measure(lineup, case, mode, sweep, council)
+                rows += _measure(lineup, case, mode, sweep, store_group)
             progress(seed + 1, len(sweep.shapes))
     return {"rows": rows, "skipped": lineup.skipped}
 
 
-def _measure(lineup: Lineup, sums: Case, mode: str, sweep: Sweep, council: Council) -> list[Row]:
+def _measure(
+    lineup: Lineup, sums: Case, mode: str, sweep: Sweep, store_group: StoreGroup
+) -> list[Row]:
     def own_case() -> PatternCase:
-        case = PatternCase(sums.norm_pattern(sums.input_of(council.rank)), sums)
+        case = PatternCase(sums.norm_pattern(sums.input_of(store_group.rank)), sums)
         return bare(case) if sweep.pattern == "sum" else case
 
-    timed = [TimedOnRanks(bound, mode, council) for bound in lineup.bind(own_case, mode)]
+    timed = [TimedOnRanks(bound, mode, store_group) for bound in lineup.bind(own_case, mode)]
     rows = []
-    for contender, times in zip(timed, interleave(timed, sweep.repeats), strict=True):
-        ballot = (statistics.median(times), contender.wrong())
-        times_us, counts = zip(*council.gather(ballot, "the benchmark"), strict=True)
+    for candidate, times in zip(timed, interleave(timed, sweep.repeats), strict=True):
+        ballot = (statistics.median(times), candidate.wrong())
+        times_us, counts = zip(*store_group.gather(ballot, "the benchmark"), strict=True)
         shape, slowest_us = (sums.inputs.shape[1], sums.inputs.shape[2]), max(times_us)
-        row = make_row(contender, mode, shape, sweep, council.size, slowest_us, sum(counts))
+        row = make_row(candidate, mode, shape, sweep, store_group.size, slowest_us, sum(counts))
         rows.append(row | {"slowest_rank": times_us.index(slowest_us), "spread_us": spread(times)})
     return rows

@@ -38,7 +38,7 @@ class Sweep:
         return max(self.tokens) * max(self.hidden) * element_bytes(self.dtype)
 
 
-class Contender(Protocol):
+class Candidate(Protocol):
     """One implementation, ready to be timed at one size."""
 
     name: str
@@ -51,11 +51,11 @@ class Contender(Protocol):
         """The wrong elements in what the last timed call wrote."""
 
 
-def interleave(contenders: Sequence[Contender], repeats: int) -> list[list[float]]:
+def interleave(candidates: Sequence[Candidate], repeats: int) -> list[list[float]]:
     """Each contender's times. They take turns, so that drift in the machine hits all alike."""
-    for contender in contenders:
-        contender.time_us()
-    rounds = [[contender.time_us() for contender in contenders] for _ in range(repeats)]
+    for candidate in candidates:
+        candidate.time_us()
+    rounds = [[candidate.time_us() for candidate in candidates] for _ in range(repeats)]
     return [list(times) for times in zip(*rounds, strict=True)]
 
 
@@ -66,7 +66,7 @@ def spread(times_us: Sequence[float]) -> float:
 
 
 def make_row(
-    contender: Contender,
+    candidate: Candidate,
     mode: str,
     shape: tuple[int, int],
     sweep: Sweep,
@@ -83,8 +83,8 @@ def make_row(
         "dtype": sweep.dtype,
         "size_bytes": size_bytes,
         "mode": mode,
-        "implementation": contender.name,
-        "strategy": contender.strategy,
+        "implementation": candidate.name,
+        "strategy": candidate.strategy,
         "time_us": round(time_us, 3),
         "algbw_gb_s": round(algbw_gb_s, 3),
         "busbw_gb_s": round(algbw_gb_s * 2 * (world_size - 1) / world_size, 3),

@@ -7,13 +7,13 @@ from typing import Any
 
 import torch
 
-from fiar.bench.results import Contender, OnProgress, Sweep, interleave, make_row, spread
-from fiar.bench.rivals.solo import NOT_SOLO, solo_rivals
-from fiar.bench.solo_contenders import Graphed, SoloContender, auto_strategy, calls_per_graph
+from fiar.bench.baselines.solo import NOT_SOLO, solo_baselines
+from fiar.bench.cases import Case
+from fiar.bench.pattern_cases import PatternCase
+from fiar.bench.results import Candidate, OnProgress, Sweep, interleave, make_row, spread
+from fiar.bench.solo_candidates import Graphed, SoloCandidate, auto_strategy, calls_per_graph
 from fiar.bench.solo_workspaces import FiarSolo
-from fiar.epilogues.operand import Shape
-from fiar.verify.cases import Case
-from fiar.verify.patterns import PatternCase
+from fiar.patterns.operand import Shape
 
 
 class Gemms:
@@ -49,26 +49,26 @@ def run_solo(
         count_calls = partial(calls_per_graph, ranks, shape)
         calls = count_calls(strategy)
         own = FiarSolo(case.sums, case.pattern, strategy, calls, sweep.pdl)
-        fused = [SoloContender(own, case, around)]
-        fused += solo_rivals(case, strategy, count_calls, sweep.pdl, around, skipped)
+        fused = [SoloCandidate(own, case, around)]
+        fused += solo_baselines(case, strategy, count_calls, sweep.pdl, around, skipped)
         footprints = {each.name: each.spaces.buffers_bytes for each in fused}
-        contenders: list[Contender] = [*fused]
+        candidates: list[Candidate] = [*fused]
         if sweep.pattern not in ("sum", "norm"):
             plain = PatternCase.random("norm", ranks, 0, shape, device, seed)
             spaces = FiarSolo(plain.sums, plain.pattern, strategy, calls, sweep.pdl)
             spaces.name = "fiar-cuda-norm-only"
-            contenders.append(SoloContender(spaces, plain))
-        contenders += [] if sweep.gemm else _floors(case.sums, calls)
-        for contender, times in zip(contenders, interleave(contenders, sweep.repeats), strict=True):
-            time_us, wrong = statistics.median(times), contender.wrong()
-            row = make_row(contender, "graph", size, sweep, ranks, time_us, wrong)
-            extras = {"spread_us": spread(times), "buffers_bytes": footprints.get(contender.name)}
+            candidates.append(SoloCandidate(spaces, plain))
+        candidates += [] if sweep.gemm else _floors(case.sums, calls)
+        for candidate, times in zip(candidates, interleave(candidates, sweep.repeats), strict=True):
+            time_us, wrong = statistics.median(times), candidate.wrong()
+            row = make_row(candidate, "graph", size, sweep, ranks, time_us, wrong)
+            extras = {"spread_us": spread(times), "buffers_bytes": footprints.get(candidate.name)}
             rows.append(row | extras)
         progress(seed + 1, len(sweep.shapes))
     return {"rows": rows, "skipped": skipped}
 
 
-def _floors(case: Case, calls: int) -> list[Contender]:
+def _floors(case: Case, calls: int) -> list[Candidate]:
     """What no kernel can beat: doing nothing, and moving the input and the residual once."""
     source = torch.stack([case.inputs[0], case.residual])
     target = torch.empty_like(source)

@@ -16,12 +16,12 @@ from fiar.backends.cuda_launcher import (
 )
 from fiar.backends.cuda_variants import load_launcher
 from fiar.backends.tags import Tag
+from fiar.bench.cases import Case
 from fiar.bench.launches import PatternCall, bind_call
 from fiar.capacity import CudaLayout, Launch, Strategy
 from fiar.capacity.units import round_up
-from fiar.epilogues.pattern import Pattern
 from fiar.errors import UsageError
-from fiar.verify.cases import Case
+from fiar.patterns.pattern import Pattern
 
 _GRANULE_BYTES = 512
 

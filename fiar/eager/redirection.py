@@ -29,8 +29,8 @@ from fiar.eager.asynchronous import (
     failures,
     sum_in_place,
 )
-from fiar.epilogues.operand import DTYPES
 from fiar.errors import UsageError
+from fiar.patterns.operand import DTYPES
 
 logger = logging.getLogger("fiar")
 

@@ -103,6 +103,6 @@ def enable(ar: AllReduce, *, prefetch: bool = False) -> FusionPass:
 
 @cache
 def _hash_sources() -> str:
-    folders = (Path(fiar.__file__).parent / name for name in ("eager", "fusion", "ops"))
+    folders = (Path(fiar.__file__).parent / name for name in ("eager", "fusion", "runtime"))
     sources = sorted(path for folder in folders for path in folder.glob("*.py"))
     return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()

@@ -11,7 +11,6 @@ from torch._inductor import config
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from fiar.epilogues.operand import DTYPES
 from fiar.fusion.nodes import (
     CAST,
     RESHAPES,
@@ -27,6 +26,7 @@ from fiar.fusion.nodes import (
     value,
 )
 from fiar.fusion.norms import Norm, find_squares, match_norm
+from fiar.patterns.operand import DTYPES
 
 _MAX_ADDS = 2  # one is fused, and a second is followed only to give the reason
 

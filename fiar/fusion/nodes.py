@@ -11,7 +11,7 @@ from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 from torch.fx.node import map_arg
 
-from fiar.epilogues.operand import DTYPES
+from fiar.patterns.operand import DTYPES
 
 aten = torch.ops.aten
 CAST = torch.ops.prims.convert_element_type.default
@@ -34,12 +34,12 @@ class Unfusable(Exception):
 
     def __init__(self, reason: str, node: Node) -> None:
         frames = re.findall(r'File "(.*)", line (\d+)', node.stack_trace or "")
-        places = [
+        topologies = [
             f" ({os.path.basename(path)}:{line})"
             for path, line in frames
             if not path.startswith(_TORCH_FOLDER)
         ]
-        super().__init__(reason + "".join(places[-1:]))
+        super().__init__(reason + "".join(topologies[-1:]))
 
 
 def value(node: Node) -> Any:

@@ -14,7 +14,6 @@ import torch
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from fiar.epilogues.operand import DTYPES
 from fiar.fusion.nodes import (
     CAST,
     Unfusable,
@@ -26,6 +25,7 @@ from fiar.fusion.nodes import (
     other_operand,
     value,
 )
+from fiar.patterns.operand import DTYPES
 
 _ADDS = aten.add.Tensor, aten.add.Scalar
 _MULTIPLY, _DIVIDE, _POWER = aten.mul.Tensor, aten.div.Tensor, aten.pow.Tensor_Scalar

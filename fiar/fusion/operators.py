@@ -13,11 +13,11 @@ from torch._C._distributed_c10d import _resolve_process_group
 from torch.nn import functional
 
 from fiar.eager.redirection import Redirection, find_redirection
-from fiar.epilogues.pattern import Pattern
-from fiar.epilogues.rmsnorm import RmsNorm
 from fiar.fusion.nodes import SUM, WAIT
-from fiar.ops.library import define
-from fiar.ops.lowering import lower_as_collectives
+from fiar.patterns.pattern import Pattern
+from fiar.patterns.rmsnorm import RmsNorm
+from fiar.runtime.lowering import lower_as_collectives
+from fiar.runtime.ops import define
 
 
 def registered_name(group: dist.ProcessGroup) -> str | None:

@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 
 from fiar.capacity.layouts import VECTOR_BYTES
-from fiar.epilogues.scaling import FP8
 from fiar.gemm.operands import SCALE_BLOCK, Operands
 from fiar.gemm.tiling import MAX_TOKENS, Tiling, padded_tokens
 from fiar.kernels import loader
+from fiar.patterns.scaling import FP8
 
 _ELEMENTS = {torch.bfloat16: "__nv_bfloat16", torch.float16: "__half", FP8: "__nv_fp8_e4m3"}
 _PROBLEM = struct.Struct("9i 5i P Pii Pii")  # in gemm.cuh

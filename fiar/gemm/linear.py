@@ -7,12 +7,12 @@ from torch import Tensor
 from torch.compiler import is_compiling
 from torch.nn import Parameter
 
-from fiar.epilogues.scaling import Quantised
 from fiar.gemm import kernel
 from fiar.gemm.operands import FP8Weight, Operands, read_operands
 from fiar.gemm.tiling import Tiling
 from fiar.gemm.tuning import Chain, choose
 from fiar.gemm.vendor import vendor_gemm
+from fiar.patterns.scaling import Quantised
 
 
 class Gemm(NamedTuple):

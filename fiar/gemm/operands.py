@@ -5,12 +5,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fiar.epilogues.fp8_group import FP8Group
-from fiar.epilogues.fp8_per_token import FP8PerToken
-from fiar.epilogues.fp8_static import FP8Static
-from fiar.epilogues.operand import DTYPES, require_tensor
-from fiar.epilogues.scaling import FP8, Quantised
 from fiar.errors import UsageError
+from fiar.patterns.fp8_group import FP8Group
+from fiar.patterns.fp8_per_token import FP8PerToken
+from fiar.patterns.fp8_static import FP8Static
+from fiar.patterns.operand import DTYPES, require_tensor
+from fiar.patterns.scaling import FP8, Quantised
 
 SCALE_BLOCK = 128
 FP8Quantiser = FP8Static | FP8PerToken | FP8Group

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import fiar
-from fiar.backends.flashinfer import CouncilComm
-from fiar.cluster.council import Council
+from fiar.backends.flashinfer import StoreCommBackend
+from fiar.distributed.store import StoreGroup
 from tests.allreduce import mnnvl_cases
 from tests.support.flashinfer_on_cpu import gather_between_threads, mnnvl_on_cpu, trtllm_on_cpu
 from tests.support.ranks import run_threads
@@ -28,7 +28,7 @@ def test_flashinfer_alone_crashes_at_seven_tokens():
     def rank(group):
         workspace = comm.create_allreduce_fusion_workspace(
             *("mnnvl", 8, group.rank(), 73, 512, torch.bfloat16),
-            comm_backend=CouncilComm(Council.of(group, 60)),
+            comm_backend=StoreCommBackend(StoreGroup.of(group, 60)),
         )
         with pytest.raises(ValueError, match="Buffer: 698368 bytes, Required: 802816 bytes"):
             x = torch.zeros(7, 7168, dtype=torch.bfloat16)

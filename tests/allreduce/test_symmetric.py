@@ -9,8 +9,8 @@ import torch
 
 from fiar import SetupError
 from fiar.backends import symmetric
-from fiar.cluster.council import Council
-from fiar.cluster.topology import InstalledGpu, Place
+from fiar.distributed.store import StoreGroup
+from fiar.distributed.topology import GpuInfo, RankTopology
 from tests.support.ranks import run_ranks
 
 SWITCH = "TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES"
@@ -18,12 +18,12 @@ SWITCH = "TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES"
 
 def meet(group, device_index):
     """The switch's value during the rendezvous and after it."""
-    gpus = [InstalledGpu(f"GPU-{rank}", "GB200", (10, 0), True) for rank in range(group.size())]
+    gpus = [GpuInfo(f"GPU-{rank}", "GB200", (10, 0), True) for rank in range(group.size())]
     site = SimpleNamespace(
         group=group,
-        council=Council.of(group, 120),
+        store_group=StoreGroup.of(group, 120),
         device=torch.device("cuda", device_index),
-        places=[Place("host", "boot", "pids", gpu) for gpu in gpus],
+        topologies=[RankTopology("host", "boot", "pids", gpu) for gpu in gpus],
     )
     with mock.patch.object(symmetric.symmetric_memory, "rendezvous", lambda *_: os.getenv(SWITCH)):
         return symmetric.rendezvous(None, site), os.getenv(SWITCH)

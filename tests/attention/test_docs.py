@@ -6,7 +6,7 @@ import re
 import pytest
 
 from fiar.attention import Dispatcher
-from fiar.deployment.padding import ROLES
+from fiar.attention.padding import ROLES
 
 MANUAL = (pathlib.Path(__file__).parents[2] / "docs/attention.md").read_text()
 BLOCKS = re.findall(r"```python\n(.*?)```", MANUAL, re.DOTALL)

@@ -2,8 +2,7 @@ import numpy as np
 import pytest
 
 from fiar import UsageError
-from fiar.attention import Batch, Dispatcher
-from fiar.deployment import padding
+from fiar.attention import Batch, Dispatcher, padding
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ import random
 import pytest
 
 from fiar.attention import Dispatcher
-from fiar.deployment.padding_graphs import GRAPH_MODES, ROLES
+from fiar.attention.padding_graphs import GRAPH_MODES, ROLES
 from tests.attention import vllm_oracle
 
 pytestmark = pytest.mark.parametrize("rules", vllm_oracle.RULES)

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from fiar import SetupError
-from fiar.engines.vllm import attention
+from fiar.vllm import attention
 from tests.attention import plans
 from tests.attention.vllm_oracle import IS_027
 from tests.vllm.altering import alter
@@ -63,7 +63,7 @@ def test_install_patches_only_what_vllm_lacks(backend):
 def test_install_imports_nothing_heavy_and_guards_flashinfer_when_it_loads():
     code = """
 import json, sys, wrapt
-from fiar.engines.vllm import attention
+from fiar.vllm import attention
 fixes = attention.Fixes()
 fixes.problems()
 fixes.install()

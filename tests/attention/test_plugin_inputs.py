@@ -5,7 +5,7 @@ import types
 import pytest
 import torch
 
-from fiar.engines.vllm import attention
+from fiar.vllm import attention
 
 
 @pytest.mark.parametrize("patched", [False, True])

@@ -11,7 +11,7 @@ import torch
 from click.testing import CliRunner
 
 from fiar.capacity import Capacity, Demand, MnnvlLayout, TrtllmLayout, plan_workspace
-from fiar.cli.main import main
+from fiar.tools.main import main
 from tests.support.flashinfer_on_cpu import mnnvl_on_cpu
 
 RECORDED = Path(__file__).with_name("flashinfer_answers.jsonl").read_text().splitlines()

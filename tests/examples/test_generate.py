@@ -5,7 +5,7 @@ import sys
 import pytest
 import torch
 
-from tests.cluster import jobs
+from tests.distributed import jobs
 
 
 def run_example(folder, *arguments):

@@ -12,7 +12,7 @@ from torch.nn import functional
 import fiar
 from examples.speculative import engine, model, runner
 from examples.speculative.__main__ import make_requests
-from tests.cluster.jobs import free_port
+from tests.distributed.jobs import free_port
 from tests.support.ranks import run_ranks
 
 LAUNCH = Path(__file__).parents[2] / "launch/speculative.sh"

@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch._dynamo.utils import counters
 
 import fiar.fusion
-from fiar.selection.table import Band
+from fiar.runtime.routing_table import Band
 from tests.fusion import layers
 from tests.fusion.models import Block, assert_close, llama, operands, summed
 from tests.support.ranks import run_ranks

@@ -6,7 +6,7 @@ import sys
 import pytest
 import torch
 
-from tests.cluster import jobs
+from tests.distributed import jobs
 
 LAYERS = 2  # of 30 alike, which take each rank minutes to compile
 

@@ -14,7 +14,7 @@ from unittest import mock
 
 import torch
 
-from fiar.cluster import topology
+from fiar.distributed import topology
 
 SENTINEL = -(1 << 31)
 PAGE_BYTES, SIGNAL_PAD_BYTES = 2 << 20, 2048
@@ -79,7 +79,7 @@ class Wire:
 
 def gpu_with_multicast(_device):
     uuid = f"GPU-{threading.current_thread().name}"
-    return topology.InstalledGpu(uuid, "stand-in", (9, 0), multicast=True)
+    return topology.GpuInfo(uuid, "stand-in", (9, 0), multicast=True)
 
 
 @contextmanager

@@ -7,9 +7,9 @@ import torch
 
 from fiar.bench.concurrent import LocalRanks
 from fiar.bench.launches import bind_call
-from fiar.epilogues.pattern import Pattern
-from fiar.epilogues.plain import Sum
-from fiar.epilogues.rmsnorm import RmsNorm
+from fiar.patterns.pattern import Pattern
+from fiar.patterns.plain import Sum
+from fiar.patterns.rmsnorm import RmsNorm
 from tests.support.reference import EPS, Problem, as_bits
 
 

@@ -34,12 +34,12 @@ NORM_ON_RANKS = f"{ON_RANKS} torch-symm-oneshot+norm torch-symm-twoshot+norm"
         ("--method concurrent --tp 2", "flashinfer-trtllm"),
     ],
 )
-def test_fiar_and_its_rivals_are_all_right(options, rivals, monkeypatch):
+def test_fiar_and_its_rivals_are_all_right(options, baselines, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(Path(sys.prefix, "sglang")), prepend=os.pathsep)
     line = f"-m fiar bench {options} --tokens 1 16 --repeats 2 --json"
     report = json.loads(subprocess.check_output([sys.executable, *line.split()]))
     timed = {row["implementation"] for row in report["rows"]}
-    assert {"fiar-cuda", *rivals.split()} <= timed, report["skipped"]
+    assert {"fiar-cuda", *baselines.split()} <= timed, report["skipped"]
     assert not any(row["wrong"] for row in report["rows"])
 
 

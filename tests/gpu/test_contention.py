@@ -5,15 +5,15 @@ import ctypes
 import pytest
 import torch
 
-from fiar.backends.cuda_geometry import Room
+from fiar.backends.cuda_geometry import SmBudget
 from fiar.backends.cuda_variants import load_kernels, variant_of
+from fiar.bench.pattern_cases import PatternCase
 from fiar.bench.solo_workspaces import FiarSolo
-from fiar.calls.signature import Signature
-from fiar.cluster.deadline import poll
-from fiar.epilogues.operand import Shape
+from fiar.distributed.deadline import poll
 from fiar.kernels.compiler import compile_library
 from fiar.kernels.toolchain import find_cuda_home
-from fiar.verify.patterns import PatternCase
+from fiar.patterns.operand import Shape
+from fiar.runtime.signature import Signature
 
 pytestmark = pytest.mark.gpu
 
@@ -80,5 +80,5 @@ def test_two_shot_ends_with_part_of_its_grid_resident(start_hog, tokens, held_sh
 def test_a_second_workspace_leaves_sms_untouched(strategy):
     kernels = load_kernels(variant_of(norm_case(1).pattern, 8, torch.cuda.get_device_capability()))
     for rows in 1, 30, 100, 5000:
-        geometry = Room(0, 132, 8, 1, max_sms=66).geometry(kernels, strategy, rows, 896, True)
+        geometry = SmBudget(0, 132, 8, 1, max_sms=66).geometry(kernels, strategy, rows, 896, True)
         assert geometry.rows * geometry.row_blocks <= (66 if geometry.threads <= 256 else 33)

@@ -11,13 +11,13 @@ import torch
 import fiar
 from fiar.backends.streams import capture
 from fiar.bench.launches import bind_call
-from fiar.epilogues.pattern import Pattern
-from fiar.epilogues.plain import Input, Product
-from fiar.epilogues.rmsnorm import RmsNorm
 from fiar.gemm import kernel, tuning
 from fiar.gemm.operands import read_operands
 from fiar.gemm.tiling import tilings
 from fiar.kernels.toolchain import find_cuda_home
+from fiar.patterns.pattern import Pattern
+from fiar.patterns.plain import Input, Product
+from fiar.patterns.rmsnorm import RmsNorm
 from tests.gemm.problems import FORMATS, draw, error, in_fp64, make_weight, quantised, tolerance
 from tests.gpu.streams import is_clean, local_ranks, rank_streams
 

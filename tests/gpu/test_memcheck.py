@@ -9,12 +9,12 @@ import sys
 import pytest
 import torch
 
+from fiar.bench.pattern_cases import PatternCase
 from fiar.bench.solo_workspaces import FiarSolo
-from fiar.calls.signature import Signature
-from fiar.epilogues.operand import Shape
-from fiar.epilogues.pattern import pattern_names
 from fiar.kernels.toolchain import find_cuda_home
-from fiar.verify.patterns import PatternCase
+from fiar.patterns.operand import Shape
+from fiar.patterns.pattern import pattern_names
+from fiar.runtime.signature import Signature
 from tests.gpu.streams import local_ranks, run
 from tests.gpu.test_halves_kernels import GatherStep, ScatterStep
 from tests.support.reference import Problem

@@ -6,16 +6,16 @@ from dataclasses import replace
 import pytest
 import torch
 
-from fiar.bench.rivals.mnnvl import FlashInferSolo
+from fiar.bench.baselines.mnnvl import FlashInferSolo
+from fiar.bench.pattern_cases import PatternCase
 from fiar.bench.solo_workspaces import FiarSolo
-from fiar.calls.signature import Signature
 from fiar.capacity import Launch
-from fiar.epilogues.operand import Shape
-from fiar.epilogues.pattern import pattern_names
+from fiar.patterns.operand import Shape
+from fiar.patterns.pattern import pattern_names
 from fiar.quant import FP8Group
-from fiar.verify.patterns import PatternCase
-from tests.epilogues.inputs import assert_right, assert_same_bits, hard_pattern, quantisers
+from fiar.runtime.signature import Signature
 from tests.gpu.streams import is_clean, local_ranks, rank_streams
+from tests.patterns.inputs import assert_right, assert_same_bits, hard_pattern, quantisers
 
 pytestmark = pytest.mark.gpu
 

@@ -9,9 +9,9 @@ import torch
 
 import fiar
 from tests.allreduce import contract, test_hazards
-from tests.epilogues import contract as epilogue_contract
-from tests.epilogues import test_calls
-from tests.epilogues.inputs import assert_same_bits, hard_pattern, quantisers
+from tests.patterns import contract as epilogue_contract
+from tests.patterns import test_calls
+from tests.patterns.inputs import assert_same_bits, hard_pattern, quantisers
 from tests.support.ranks import run_ranks
 from tests.support.reference import DTYPES, EPS, Problem
 

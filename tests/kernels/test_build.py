@@ -18,13 +18,13 @@ import torch
 from fiar import SetupError
 from fiar.backends.cuda_variants import build_ahead, unbuildable, variant_of
 from fiar.capacity import CudaLayout
-from fiar.cluster.deadline import poll
-from fiar.epilogues.operand import Shape
-from fiar.epilogues.pattern import example_pattern, pattern_names
+from fiar.distributed.deadline import poll
 from fiar.kernels import loader, toolchain
 from fiar.kernels.cache import cached_library
 from fiar.kernels.compiler import compile_library
 from fiar.kernels.toolchain import find_cuda_home
+from fiar.patterns.operand import Shape
+from fiar.patterns.pattern import example_pattern, pattern_names
 
 
 @pytest.fixture

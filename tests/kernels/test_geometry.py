@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from fiar.backends import cuda_geometry
-from fiar.backends.cuda_geometry import Room
+from fiar.backends.cuda_geometry import SmBudget
 
 SMS, ROW_VECTORS = 132, 896
 
@@ -23,7 +23,7 @@ def spread(strategy, rows, max_sms=None):
     def find_kernel(twoshot, many_rows):
         return 1024 if twoshot else 512  # known by its most threads
 
-    return Room(0, SMS, 8, 1, max_sms).geometry(find_kernel, strategy, rows, ROW_VECTORS, True)
+    return SmBudget(0, SMS, 8, 1, max_sms).geometry(find_kernel, strategy, rows, ROW_VECTORS, True)
 
 
 @pytest.mark.parametrize(("rows", "row_blocks"), [(32, 4), (49, 4), (50, 2), (66, 2), (67, 4)])

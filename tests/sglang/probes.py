@@ -20,8 +20,8 @@ from sglang.srt.runtime_context import get_parallel
 
 from fiar.attention.staging_buffers import this_thread
 from fiar.backends.base import Backend
-from fiar.engines.sglang import patches, staging
-from fiar.engines.traffic import Traffic
+from fiar.serving.traffic import Traffic
+from fiar.sglang import patches, staging
 from tests.sglang.engine import DRAFTER, TARGET, TIMEOUT_S
 
 EPS = 1e-5

@@ -4,13 +4,13 @@ import sys
 
 import pytest
 
-from fiar.engines.sglang import register
+from fiar.sglang import register
 from tests.sglang.engine import run_python
 
 # Another release, as the plugin reads it. SGLang itself is never imported.
 ANOTHER_RELEASE = """
 import importlib.metadata, sys, wrapt
-from fiar.engines.sglang import register
+from fiar.sglang import register
 from tests.vllm.altering import alter
 importlib.metadata.version = lambda name: "1.1.0"
 alter("sglang.srt.managers.scheduler", {sys.argv[1]: "def other"})
@@ -23,7 +23,7 @@ def test_unset_it_loads_nothing_and_reads_no_setting(monkeypatch):
     monkeypatch.delenv("FIAR_SGLANG", raising=False)
     monkeypatch.setenv("FIAR_BACKEND", "nonsense")
     register()
-    assert "fiar.engines.sglang.plugin" not in sys.modules
+    assert "fiar.sglang.plugin" not in sys.modules
 
 
 @pytest.mark.parametrize("name", ["FIAR_SGLANG", "FIAR_BACKEND", "FIAR_MAX_WORKSPACE"])
@@ -52,5 +52,5 @@ def test_another_release_gets_the_patches_that_fit_and_one_line(renamed, line, i
 
 
 def test_the_installed_release_fits_whole_and_is_tested():
-    code = "from fiar.engines.fit import check_engines; print(check_engines()[-1])"
+    code = "from fiar.serving.fit import check_engines; print(check_engines()[-1])"
     assert run_python("-c", code).stdout == "the plugin fits SGLang 1.0.1, and is tested with it\n"

@@ -4,7 +4,7 @@ import json
 
 from click.testing import CliRunner
 
-from fiar.cli.main import main
+from fiar.tools.main import main
 
 
 class Cli:

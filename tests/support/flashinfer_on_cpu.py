@@ -15,8 +15,8 @@ from unittest import mock
 import torch
 
 from fiar.capacity import auto_order
-from fiar.cluster import topology
-from fiar.selection import selector, timing
+from fiar.distributed import topology
+from fiar.runtime import selector, timing
 from tests.support.quantised import write_quantised
 
 SIGNAL_PAD_BYTES = 2048
@@ -194,7 +194,7 @@ def gather_between_threads(world_size):
 
 def gb200(_device):
     uuid = f"GPU-{os.getpid()}-{threading.current_thread().name}"
-    return topology.InstalledGpu(uuid, "GB200 stand-in", (10, 0), multicast=True)
+    return topology.GpuInfo(uuid, "GB200 stand-in", (10, 0), multicast=True)
 
 
 def stand_in_gpus(*backends):

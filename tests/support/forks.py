@@ -32,6 +32,6 @@ def _fiar(words, environment, paths):
     os.environ.update(environment)
     for descriptor, path in enumerate(paths, 1):
         os.dup2(os.open(path, os.O_WRONLY | os.O_CREAT), descriptor)
-    from fiar.cli.main import main
+    from fiar.tools.main import main
 
     main(words, "fiar")

@@ -13,7 +13,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from fiar.cluster import bootstrap
+from fiar.distributed import bootstrap
 from tests.support.forks import context
 
 NO_RESULT = "no result"

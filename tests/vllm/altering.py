@@ -1,6 +1,6 @@
 """Makes an installed engine read like another release."""
 
-from fiar.engines import source
+from fiar.serving import source
 
 
 def alter(module, replacements, assign=setattr):

@@ -20,7 +20,7 @@ NAMED = rf"tensor-parallel rank 1 .* \(hosts: rank 1: {re.escape(socket.gethostn
 def wrapper_around(executor="mp", **steps):
     from types import SimpleNamespace
 
-    from fiar.engines.vllm.steps import guard_steps
+    from fiar.vllm.steps import guard_steps
 
     wrapper = SimpleNamespace(**steps)
     guard_steps(wrapper, executor)
@@ -32,7 +32,7 @@ def fail_between_a_step_and_its_output(rank):
     from vllm.v1.outputs import AsyncModelRunnerOutput
 
     from fiar import PeerError
-    from fiar.engines.vllm import worker
+    from fiar.vllm import worker
 
     class Pending(AsyncModelRunnerOutput):
         get_kv_connector_output = None
@@ -82,7 +82,7 @@ class Graph:
 
 
 def capture(*token_counts):
-    from fiar.engines.traffic import watch_graphs
+    from fiar.serving.traffic import watch_graphs
 
     watch_graphs(Graph)
     graph = Graph()
@@ -96,8 +96,8 @@ def capture(*token_counts):
 def replay_and_read_metrics(rank):
     from prometheus_client import CollectorRegistry
 
-    from fiar.engines.metrics import Metrics
-    from fiar.engines.vllm import worker
+    from fiar.serving.metrics import Metrics
+    from fiar.vllm import worker
 
     registry = CollectorRegistry()
     metrics = Metrics(["engine"], registry)
@@ -134,7 +134,7 @@ def test_metrics_count_each_replay_and_no_capture(host):
 
 
 def skip_a_replay(rank):
-    from fiar.engines.vllm import worker
+    from fiar.vllm import worker
 
     graph = capture(2)
     worker.workspace().supervisor.grace_s = 0.1
@@ -160,7 +160,7 @@ class Faults:
     """A worker extension."""
 
     def hold_up_rank_1(self, delay_s, timeout_s):
-        from fiar.engines.vllm import worker
+        from fiar.vllm import worker
 
         def hold_up(*_):
             hook.remove()
@@ -250,7 +250,7 @@ def test_a_failed_call_is_held_on_the_gpu_where_others_would_get_its_nan(host, s
 
 def shut_down_after_a_peers_failed_call(rank):
     from fiar import PeerError
-    from fiar.engines.vllm import worker
+    from fiar.vllm import worker
 
     live = worker.workspace()
     live.allreduce.timeout_s = 0.2

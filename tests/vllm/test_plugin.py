@@ -66,7 +66,7 @@ def changed_by_the_plugin():
 
 
 def changed_since(rank, before):
-    from fiar.engines.vllm import attention, patches
+    from fiar.vllm import attention, patches
     from fiar.vllm.plugin import PATCHED_NAMES
 
     listed = set(PATCHED_NAMES) - set(attention.PATCHED_NAMES)
@@ -134,7 +134,7 @@ def test_the_config_takes_the_plugin_to_a_worker_without_its_variables(host):
 
 
 def work_without_fiar(config):
-    sys.modules["fiar.engines.vllm.stamp"] = None  # which is how Python marks a module as not there
+    sys.modules["fiar.vllm.stamp"] = None  # which is how Python marks a module as not there
     pickle.loads(config)
 
 
@@ -161,7 +161,7 @@ def only_the_first_node_has_it():
         if rank == 0:
             os.environ.update(ON)
             register()
-            importlib.import_module("fiar.engines.attachment").ROLL_CALL_S = 1.0
+            importlib.import_module("fiar.serving.attachment").ROLL_CALL_S = 1.0
 
     hosts.on_ranks(calls.make_config(**SMALL), print, before=before)
 

@@ -6,8 +6,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from fiar.engines import source
-from fiar.engines.fit import check_engines
+from fiar.serving import source
+from fiar.serving.fit import check_engines
 from tests.vllm import calls
 from tests.vllm.altering import alter
 from tests.vllm.calls import EAGER_OFF, EAGER_ON, INVARIANT, ON, extended
@@ -25,7 +25,7 @@ def observe(rank):
     """All that the plugin could change, after some calls of each kind."""
     from vllm.config import get_current_vllm_config
 
-    from fiar.engines.vllm import worker
+    from fiar.vllm import worker
 
     config = get_current_vllm_config()
     worker.workspace()  # as a worker does once it has its device
@@ -144,7 +144,7 @@ def test_a_required_patch_that_does_not_fit_leaves_stock_with_one_line(host, sto
 
 
 def start_without_a_name_that_the_plugin_imports():
-    sys.modules["fiar.engines.vllm.steps"] = None  # which is how Python marks a module as not there
+    sys.modules["fiar.vllm.steps"] = None  # which is how Python marks a module as not there
     return calls.make_config(**SMALL).additional_config
 
 

@@ -139,12 +139,12 @@ def test_each_pipeline_stage_sums_over_its_own_group(host):
 
 def write_profile(rank, path, tunings):
     from fiar.capacity.profile import Profile, Tuning, save_profile
-    from fiar.cluster.profile import describe_topology
-    from fiar.cluster.topology import locate
+    from fiar.distributed.profile import describe_topology
+    from fiar.distributed.topology import locate
 
-    group, places = calls.tp_group(), [None, None]
-    torch.distributed.all_gather_object(places, locate(group.device), group.cpu_group)
-    save_profile(Profile(describe_topology(places), tuple(Tuning(*t) for t in tunings)), path)
+    group, topologies = calls.tp_group(), [None, None]
+    torch.distributed.all_gather_object(topologies, locate(group.device), group.cpu_group)
+    save_profile(Profile(describe_topology(topologies), tuple(Tuning(*t) for t in tunings)), path)
 
 
 def four_sizes(rank):
@@ -229,7 +229,7 @@ def test_a_second_engine_in_the_process_gets_a_workspace_of_its_own(host, env):
 
 
 def releases_early(rank):
-    return calls.get_workspace(1, 8).allreduce.implementation.site.settings.release_early
+    return calls.get_workspace(1, 8).allreduce.implementation.context.settings.release_early
 
 
 def test_fiars_own_kernels_release_their_dependents_early(host):
@@ -260,7 +260,7 @@ def test_under_batch_invariance_every_batch_is_fused_on_an_exact_backend(host):
 def tokens_planned_for_a_model_with_an_encoder(language_model_only):
     from vllm.config import MultiModalConfig
 
-    from fiar.engines.vllm.deployment import describe
+    from fiar.vllm.deployment import describe
 
     config = calls.make_config(1024, 2, max_tokens=64)
     config.model_config.hf_config.vision_config = {"hidden_size": 512}
@@ -277,8 +277,8 @@ def test_no_room_is_kept_for_an_encoder_that_is_switched_off(host, language_mode
 
 
 def run_what_the_timing_is_given(rank):
-    from fiar.engines import opening
-    from fiar.epilogues.rmsnorm import RmsNorm
+    from fiar.patterns.rmsnorm import RmsNorm
+    from fiar.serving import opening
 
     norms, library = [], torch.library.Library("_C", "IMPL")
     library.impl("rms_norm", lambda *_: None, "CPU")

@@ -43,7 +43,7 @@ def plan(worker, folder):
     """In each worker. The deadline is cut only once all ranks have finished the good steps."""
     from vllm.distributed import get_tp_group
 
-    from fiar.engines.vllm.worker import workspace
+    from fiar.vllm.worker import workspace
 
     steps, is_due = 0, False
 

@@ -6,12 +6,12 @@ import pytest
 import torch
 
 from fiar import quant
+from fiar.bench.pattern_cases import PatternCase
 from fiar.bench.solo_workspaces import FiarSolo
-from fiar.epilogues.operand import Shape
-from fiar.epilogues.pattern import example_pattern
-from fiar.verify.patterns import PatternCase
-from tests.epilogues.inputs import hard_weight
+from fiar.patterns.operand import Shape
+from fiar.patterns.pattern import example_pattern
 from tests.gpu.test_patterns import GPU, solo_outputs
+from tests.patterns.inputs import hard_weight
 
 HIDDEN = 7168
 QUANTISERS = {
@@ -85,7 +85,7 @@ def test_vllms_quantiser_agrees_on_fiars_norm(name, tokens):
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", QUANTISERS)
 def test_the_plugin_calls_vllms_kernels_as_vllm_does(name):
-    from fiar.engines.vllm.unfused import quantise
+    from fiar.vllm.unfused import quantise
 
     quantiser = QUANTISERS[name]()
     normed = torch.randn(37, HIDDEN, device=GPU).bfloat16()

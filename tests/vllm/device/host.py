@@ -26,7 +26,7 @@ _PRELOADED = (
     "vllm.models.common.ops.fused_allreduce_rms_norm",
     "vllm.v1.executor.multiproc_executor",
     "vllm.v1.worker.worker_base",
-    "fiar.engines.vllm.compilation",
+    "fiar.vllm.compilation",
     "pytest",
 )
 
@@ -162,8 +162,8 @@ def _warm_up():
     from vllm.engine.arg_utils import EngineArgs
     from vllm.model_executor.models.qwen3 import Qwen3ForCausalLM
 
-    from fiar.engines import source
-    from fiar.engines.vllm.patches import ENGINE
+    from fiar.serving import source
+    from fiar.vllm.patches import ENGINE
 
     # Given as a class, a model is inspected here and not in a new interpreter.
     ModelRegistry.register_model("Qwen3ForCausalLM", Qwen3ForCausalLM)

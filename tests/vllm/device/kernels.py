@@ -8,7 +8,7 @@ from dataclasses import replace
 import torch
 import torch.distributed as dist
 
-from fiar.cluster import topology
+from fiar.distributed import topology
 from tests.support import flashinfer_on_cpu
 from tests.vllm.device.gb200 import asker_sees_a_gpu
 

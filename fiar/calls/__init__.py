@@ -1,1 +1,0 @@
-"""One call: its operands checked, and its route carried out."""

@@ -1,1 +1,0 @@
-"""Model configs and graph padding, turned into demands. No torch."""

@@ -1,1 +1,0 @@
-"""What is particular to SGLang in a deployment."""

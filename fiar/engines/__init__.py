@@ -1,1 +1,0 @@
-"""What every serving engine needs of fiar, and an adapter for each."""

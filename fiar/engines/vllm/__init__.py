@@ -1,3 +1,0 @@
-"""The adapter for vLLM. docs/vllm.md is its manual."""
-
-SWITCH = "FIAR_VLLM"

@@ -1,1 +1,0 @@
-"""fiar's calls as torch.library operators, for compiled graphs. Eager calls do not use them."""

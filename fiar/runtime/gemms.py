@@ -1,0 +1,95 @@
+"""Joins a call to the GEMM before it and the GEMM after it."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fiar.errors import UsageError
+from fiar.gemm import kernel
+from fiar.gemm.linear import Gemm, multiply, tiling_for
+from fiar.gemm.operands import Operands, quantiser_for, read_operands, require_fit
+from fiar.gemm.tuning import Chain, Vendor
+from fiar.gemm.vendor import batch_invariant_gemm, vendor_gemm
+from fiar.patterns.fp8_static import FP8Static
+from fiar.patterns.pattern import Pattern
+from fiar.patterns.plain import Input, Product
+from fiar.patterns.rmsnorm import RmsNorm
+from fiar.patterns.scaling import Quantised
+from fiar.runtime.runner import Runner
+from fiar.runtime.signature import refuse_gradients
+from fiar.runtime.wrappers import refuse_dtensor
+
+
+class Gemms:
+    """For one AllReduce. Each rank chooses its own GEMMs: its peers receive the same either way."""
+
+    def __init__(self, runner: Runner, device: torch.device, batch_invariant: bool) -> None:
+        self._runner, self._device, self._batch_invariant = runner, device, batch_invariant
+
+    def pattern(self, x: Any, *steps: Any, vendor: Vendor = vendor_gemm) -> Pattern:
+        """As `Pattern.of`. A Gemm is multiplied now, unless it can be the call's sender."""
+        if not isinstance(x, Gemm):
+            return Pattern.of(x, *steps)
+        operands = read_operands(x.x, x.weight, x.bias, x.dtype)
+        refuse_dtensor("x", operands.x)
+        refuse_dtensor("weight", operands.weight)
+        refuse_gradients("x", operands.x)
+        if operands.x.device != self._device:
+            raise UsageError(
+                f"x is on device {operands.x.device}; this AllReduce is on {self._device}"
+            )
+        chain = Chain(bool(x.constant), vendor=vendor, precedes_call=True)
+        with torch.no_grad():
+            if not self._batch_invariant and (tiling := tiling_for(operands, chain)):
+                like = torch.empty(operands.result_size, dtype=operands.dtype, device="meta")
+                if self._is_one_cuda_kernel(Pattern(Input(like), *steps)):
+                    send = kernel.sender(operands, tiling, chain.loads_early)
+                    return Pattern(Product(like, send), *steps)
+            return Pattern(Input(self._multiply(operands, chain)), *steps)
+
+    def norm_then_linear(
+        self,
+        x: Any,
+        norm: RmsNorm,
+        weight: Any,
+        bias: Any,
+        vendors: tuple[Vendor, Vendor] = (vendor_gemm, vendor_gemm),
+    ) -> tuple[Tensor, Tensor]:
+        """Everything is checked before the call, so a refusal leaves nothing sent.
+
+        `vendors` are the GEMMs to beat, before the call and after it.
+        """
+        quantiser = quantiser_for("linear_weight", weight)
+        pattern = self.pattern(x, norm, quantiser, quantiser is None, vendor=vendors[0])
+        require_fit("linear_weight", weight, bias, *pattern.shape, self._device)
+        refuse_dtensor("linear_weight", weight)
+        outputs = self._runner.look_up(pattern).signature.complete()
+        operands = linear_operands(outputs, quantiser, weight, bias)
+        # fiar's kernel lets the GEMM start only once all before that kernel has ended.
+        overlaps = self._is_one_cuda_kernel(pattern)
+        chain = Chain(overlaps, overlaps, vendors[1])
+        with torch.no_grad():
+            is_own = not self._batch_invariant and tiling_for(operands, chain) is not None
+        prefetch = None if is_own else operands.weight
+        self._runner.run(pattern._replace(feeds_gemm=is_own and overlaps), outputs, prefetch)
+        with torch.no_grad():
+            return self._multiply(operands, chain), outputs[1]
+
+    def _multiply(self, operands: Operands, chain: Chain) -> Tensor:
+        return (
+            batch_invariant_gemm(operands) if self._batch_invariant else multiply(operands, chain)
+        )
+
+    def _is_one_cuda_kernel(self, pattern: Pattern) -> bool:
+        call = self._runner.look_up(pattern)
+        return call.is_one_kernel and call.route.backend == "cuda"
+
+
+def linear_operands(outputs: list[Any], quantiser: Any, weight: Any, bias: Any) -> Operands:
+    """Of the GEMM that reads a call's `outputs`, which need not have been written yet."""
+    normed, added, *quantised = outputs
+    if quantiser is None:
+        return read_operands(normed, weight, bias)
+    scales = quantiser.scale if isinstance(quantiser, FP8Static) else quantised[1]
+    return read_operands(Quantised(quantised[0], scales, added), weight, bias)

@@ -1,0 +1,100 @@
+"""Defines torch.ops.fiar. A graph can hold only plain values, so it names its AllReduce."""
+
+import itertools
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fiar.errors import UsageError
+from fiar.patterns.scaling import FP8
+from fiar.runtime.recipe import rebuild
+
+_LIBRARY = torch.library.Library("fiar", "DEF")
+_by_name: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
+_serial_numbers = itertools.count()
+
+
+def register(all_reduce: object) -> str:
+    """Its name. Names repeat from run to run, so that a compile cache stays valid."""
+    name = f"allreduce-{next(_serial_numbers)}"
+    _by_name[name] = all_reduce
+    return name
+
+
+def find(name: str) -> Any:
+    try:
+        return _by_name[name]
+    except KeyError:
+        raise UsageError(
+            f"no AllReduce has the name {name!r}. Keep the object for as long as its graphs run"
+        ) from None
+
+
+def _all_reduce(x: Tensor, name: str) -> Tensor:
+    return find(name).all_reduce(x)
+
+
+def _all_reduce_rmsnorm(
+    x: Tensor,
+    weight: Tensor,
+    residual: Tensor | None,
+    eps: float,
+    weight_bias: float,
+    fp8_scale: Tensor | None,
+    name: str,
+) -> tuple[Tensor, Tensor]:
+    ar = find(name)
+    return ar.all_reduce_rmsnorm(x, weight, residual, eps, weight_bias, fp8_scale=fp8_scale)
+
+
+def _any_pattern(
+    tensors: list[Tensor], numbers: list[float], recipe: str, prefetch: Tensor | None, name: str
+) -> list[Tensor]:
+    outputs = find(name)._runner.run(rebuild(tensors, numbers, recipe), (), prefetch)
+    return [each for each in outputs if each is not None]
+
+
+def _fake_any_pattern(
+    tensors: list[Tensor], numbers: list[float], recipe: str, *others: Any
+) -> list[Tensor]:
+    outputs = rebuild(tensors, numbers, recipe).outputs()
+    return [each.allocate(tensors[0].device) for each in outputs if not each.is_optional]
+
+
+def _fake_all_reduce(x: Tensor, name: str) -> Tensor:
+    return x.new_empty(x.shape)
+
+
+def _fake_all_reduce_rmsnorm(x: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
+    *_, fp8_scale, _ = others
+    return x.new_empty(x.shape, dtype=x.dtype if fp8_scale is None else FP8), x.new_empty(x.shape)
+
+
+def define(name: str, schema: str, real: Callable[..., Any], fake: Callable[..., Any]) -> Any:
+    _LIBRARY.define(name + schema, tags=(torch.Tag.needs_contiguous_strides,))
+    _LIBRARY.impl(name, real, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"fiar::{name}", fake, lib=_LIBRARY)
+    # Peers wait for every call, so a compiler may neither drop, merge nor swap them.
+    torch.library._register_effectful_op(
+        f"fiar::{name}", torch.library.EffectType.ORDERED, lib=_LIBRARY
+    )
+    return getattr(torch.ops.fiar, name).default
+
+
+ALL_REDUCE = define("all_reduce", "(Tensor x, str name) -> Tensor", _all_reduce, _fake_all_reduce)
+FUSED = define(
+    "all_reduce_rmsnorm",
+    "(Tensor x, Tensor weight, Tensor? residual, float eps, float weight_bias, Tensor? fp8_scale, "
+    "str name) -> (Tensor, Tensor)",
+    _all_reduce_rmsnorm,
+    _fake_all_reduce_rmsnorm,
+)
+ANY_PATTERN = define(
+    "all_reduce_fused",
+    "(Tensor[] tensors, float[] numbers, str recipe, Tensor? prefetch, str name) -> Tensor[]",
+    _any_pattern,
+    _fake_any_pattern,
+)

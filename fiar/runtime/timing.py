@@ -1,0 +1,191 @@
+"""Times a backend, or the fallback, on the real group at start-up, as each would serve."""
+
+import os
+import statistics
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from functools import partial
+from time import perf_counter
+from typing import NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+
+from fiar.backends.base import Backend, BackendContext
+from fiar.backends.collective import Collective, Fallback
+from fiar.backends.streams import capture
+from fiar.capacity import Router, element_bytes
+from fiar.capacity.backend_order import LARGEST_TIMED_BYTES
+from fiar.distributed.deadline import TRIAL_TIMEOUT_S, poll
+from fiar.distributed.topology import most_ranks_on_a_gpu
+from fiar.errors import SetupError
+from fiar.patterns.pattern import Pattern
+from fiar.patterns.plain import Input, Sum
+from fiar.patterns.rmsnorm import RmsNorm
+from fiar.runtime.call import Call
+from fiar.runtime.routing_table import Times
+
+_SIZES = 6
+_REPEATS = 5
+_MOST_CALLS, _REPEAT_S = 10, 0.002  # in one repeat
+# The GPU idles for about 4 ms while the host queues a repeat, so the host's time does not count.
+_HEAD_START_CYCLES = 8_000_000
+_WAIT_S = TRIAL_TIMEOUT_S + 5  # a kernel with a deadline of its own ends first, and names the rank
+
+FAILED_CALL = "a call failed while it was timed"
+
+Run = Callable[[], object]
+Result = TypeVar("Result")
+AddRmsNorm = Callable[[Tensor, Tensor, Tensor, float], object]
+
+
+@dataclass(frozen=True)
+class EngineFallback:
+    """A `fallback` that also says how its caller runs the sum and the norm without fiar."""
+
+    all_reduce: Fallback
+    add_rms_norm: AddRmsNorm | None = None  # (x, residual, weight, eps), in place
+    # The context in which `all_reduce` of this input may be captured. None: it may not be.
+    graph_capture: Callable[[Tensor], AbstractContextManager[object]] | None = None
+
+    def __call__(self, x: Tensor) -> Tensor | None:
+        return self.all_reduce(x)
+
+    def run(self, x: Tensor, norm: RmsNorm | None) -> None:
+        total = self.all_reduce(x)
+        if norm is not None and norm.residual is not None:
+            add_rms_norm = self.add_rms_norm or _add_only
+            add_rms_norm(x if total is None else total, norm.residual, norm.weight, norm.eps)
+
+
+def _add_only(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> None:
+    """Stands for a norm kernel that is not known: one launch, and one pass over the rows."""
+    residual.add_(x)
+
+
+class _Candidate(NamedTuple):
+    call: Run
+    graph_capture: Callable[[], AbstractContextManager[object]] | None  # None: not capturable
+
+
+def is_meaningful(context: BackendContext) -> bool:
+    """Not where ranks take turns on a GPU or a core. All ranks call this together."""
+    if most_ranks_on_a_gpu(context.topologies) > 1:
+        return False
+    affinities = context.store_group.gather(os.sched_getaffinity(0))
+    machines = [place.machine for place in context.topologies]
+    cores = {(m, core) for m, own in zip(machines, affinities, strict=True) for core in own}
+    owners = [machine for machine, _ in cores]
+    return all(owners.count(machine) >= machines.count(machine) for machine in set(machines))
+
+
+def measure(context: BackendContext, backend: Backend | None, collective: Collective) -> Times:
+    """The slowest rank's times, at the sizes that `backend` takes. None is the fallback.
+
+    What `backend` itself raises starts with FAILED_CALL. Other errors say nothing against it.
+    """
+    on_gpu = context.device.type == "cuda"
+    with torch.cuda.stream(torch.cuda.Stream(context.device)) if on_gpu else nullcontext():
+        candidates = dict(_calls(context, backend, collective))
+        if backend is None and on_gpu:
+            # Its first calls may compile or connect, for longer than a timed one may wait.
+            for call, _ in candidates.values():
+                call()
+            torch.cuda.synchronize(context.device)
+        context.store_group.gather(
+            None, "the timing"
+        )  # some kernels wait for their peers without limit
+        rough_s = _slowest(
+            context, [_time_s(call, call, on_gpu) for call, _ in candidates.values()]
+        )
+        times_s = []
+        for (call, graph_capture), call_s in zip(candidates.values(), rough_s, strict=True):
+            count = max(min(int(_REPEAT_S / call_s), _MOST_CALLS), 1)
+            run: Run = partial(_repeat, call, count)
+            if on_gpu and graph_capture:
+                with graph_capture():
+                    run = capture(run, torch.cuda.current_stream()).replay
+            repeats_s = [_time_s(call, run, on_gpu) for _ in range(_REPEATS)]
+            times_s.append(statistics.median(repeats_s) / count)
+        if backend:
+            _blaming(partial(backend.check, wait=True))
+    return dict(zip(candidates, _slowest(context, times_s), strict=True))
+
+
+def _calls(
+    context: BackendContext, backend: Backend | None, collective: Collective
+) -> Iterator[tuple[tuple[str, int], _Candidate]]:
+    """From one token of the largest demand to all of it, in equal ratios."""
+    demand = max(context.settings.demands, key=lambda demand: demand.hidden * demand.max_tokens)
+    hidden, dtype = demand.hidden, getattr(torch, demand.dtype)
+    row_bytes, cutoff_bytes = (
+        hidden * element_bytes(dtype),
+        context.settings.cutoff_or_default_bytes,
+    )
+    most = min(demand.max_tokens, min(cutoff_bytes, LARGEST_TIMED_BYTES) // row_bytes)
+    # Zeros stay finite, however often they are summed in place.
+    operands = torch.zeros(3, max(most, 1), hidden, dtype=dtype, device=context.device)
+    weight = operands.new_ones(hidden)
+    router = Router(backend.capacity(dtype) if backend else None, cutoff_bytes)
+    for tokens in sorted({round(most ** (step / (_SIZES - 1))) for step in range(_SIZES)}):
+        route = router.route(tokens, hidden, dtype)
+        if not most or (backend and not route.launches):
+            continue
+        residual, *outputs = operands[:, :tokens]
+        x = torch.zeros_like(residual)  # apart, since an engine may register it with its peers
+        for norm, written in (RmsNorm(weight, residual), outputs), (None, outputs[:1]):
+            pattern = Pattern(Input(x), norm or Sum())
+            call = _blaming(partial(Call, pattern, route, backend, collective, False))
+            run = partial(call.run, pattern, written)
+            if backend:
+                candidate = _Candidate(partial(_blaming, run), nullcontext)
+            elif collective.fallback and pattern.name in context.settings.own_patterns:
+                candidate = _without_fiar(collective.fallback, x, norm)
+            else:
+                candidate = _Candidate(run, nullcontext if collective.is_nccl else None)
+            yield (pattern.name, tokens * row_bytes), candidate
+
+
+def _without_fiar(fallback: Fallback, x: Tensor, norm: RmsNorm | None) -> _Candidate:
+    engine = fallback if isinstance(fallback, EngineFallback) else EngineFallback(fallback)
+    graph_capture = partial(engine.graph_capture, x) if engine.graph_capture else None
+    return _Candidate(partial(engine.run, x, norm), graph_capture)
+
+
+def _blaming(action: Callable[[], Result]) -> Result:
+    try:
+        return action()
+    except (MemoryError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:
+        raise SetupError(f"{FAILED_CALL}: {error}") from error
+
+
+def _repeat(call: Run, count: int) -> None:
+    for _ in range(count):
+        call()
+
+
+def _time_s(align: Run, run: Run, on_gpu: bool) -> float:
+    """Of `run`, after a call that brings the ranks into step."""
+    if not on_gpu:
+        align()
+        start_s = perf_counter()
+        run()
+        return perf_counter() - start_s
+    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    torch.cuda._sleep(_HEAD_START_CYCLES)
+    align()
+    start.record()
+    run()
+    end.record()
+    if not any(end.query() for _ in poll(_WAIT_S, longest_pause_s=0.001)):
+        raise SetupError(f"{FAILED_CALL}: it is still running after {_WAIT_S:g} s")
+    return start.elapsed_time(end) / 1e3
+
+
+def _slowest(context: BackendContext, times_s: list[float]) -> list[float]:
+    return [
+        max(ranks) for ranks in zip(*context.store_group.gather(times_s, "the timing"), strict=True)
+    ]

@@ -1,1 +1,0 @@
-"""The choice among backends: self-test, timing and the routing table."""

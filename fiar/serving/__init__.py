@@ -1,0 +1,1 @@
+"""What both plugins share, and the demands that follow from a server's settings."""

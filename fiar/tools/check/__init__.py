@@ -1,0 +1,1 @@
+"""`fiar check`, `doctor` and `report`: whether these machines give right answers."""

@@ -1,0 +1,190 @@
+"""`fiar compare`: the user's own server, without fiar and with it."""
+
+import re
+import shlex
+import signal
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+import click
+
+from fiar.capacity.units import MAX_TIMEOUT_S, parse_count
+from fiar.errors import FiarError, UsageError
+from fiar.tools.compare.comparison import Comparison
+from fiar.tools.compare.load import Load
+from fiar.tools.options import COUNT, PLOT_FILE, ListCommand, Parsed, json_option, require_drawable
+from fiar.tools.output import paragraph, print_json, print_table, printable
+
+_VERDICTS = {
+    "faster": "Verdict: faster with fiar.",
+    "slower": "Verdict: slower with fiar.",
+    "mixed": "Verdict: faster with fiar at some concurrencies, and slower at others.",
+    "within noise": "Verdict: the difference is within noise.",
+    None: "No verdict: the comparison did not finish.",
+}
+_OUTPUTS = {
+    True: "Greedy outputs agree, ties aside.",
+    False: "Greedy outputs DIFFER, and not by a tie.",
+    None: "Greedy outputs were not compared.",
+}
+
+
+def _parse_url(text: str) -> str:
+    try:
+        if re.fullmatch(r"https?://[^\s/]+\S*", text) and urlsplit(text).port != 0:
+            return text.rstrip("/")
+    except ValueError:
+        pass
+    raise UsageError(f"expected an address such as http://127.0.0.1:8000, not {text!r:.60}")
+
+
+def _parse_words(text: str) -> tuple[str, ...]:
+    try:
+        return tuple(shlex.split(text))
+    except ValueError as error:
+        raise UsageError(str(error)) from None
+
+
+@click.command(
+    "compare",
+    cls=ListCommand,
+    context_settings={"allow_interspersed_args": False, "show_default": True},
+    epilog="\b\nExamples:\n"
+    "  fiar compare -- vllm serve MODEL --tensor-parallel-size 8\n"
+    "  fiar compare --concurrency 1 16 --plot compare.png -- ./serve.sh",
+)
+@click.argument("server", metavar="-- COMMAND...", nargs=-1, required=True)
+@click.option(
+    "--concurrency",
+    type=COUNT,
+    multiple=True,
+    default=(1, 8, 32),
+    help="One or more numbers of requests in flight.",
+)
+@click.option(
+    "--repeats",
+    type=Parsed("n", partial(parse_count, minimum=2)),
+    default=3,
+    help="Runs of the client at each.",
+)
+@click.option("--input-len", type=COUNT, default=256, help="Tokens per prompt.")
+@click.option("--output-len", type=COUNT, default=256, help="Tokens per answer.")
+@click.option(
+    "--client-args", type=Parsed("text", _parse_words), help="More for the benchmark client."
+)
+@click.option(
+    "--url",
+    type=Parsed("url", _parse_url),
+    help="Where the server will listen.  [default: as it logs]",
+)
+@click.option(
+    "--timeout",
+    "timeout_s",
+    type=click.FloatRange(0, MAX_TIMEOUT_S, min_open=True),
+    default=3600,
+    help="Seconds for a start, and for a run of the client.",
+)
+@click.option("--plot", type=PLOT_FILE, help="Draw the result, as .png, .svg or .pdf.")
+@json_option
+def command(
+    server: tuple[str, ...],
+    concurrency: tuple[int, ...],
+    repeats: int,
+    input_len: int,
+    output_len: int,
+    client_args: tuple[str, ...] | None,
+    url: str | None,
+    timeout_s: float,
+    plot: Path | None,
+    as_json: bool,
+) -> None:
+    """Measure your server without fiar and with it.
+
+    COMMAND starts vLLM or SGLang, directly or through a launcher.
+    """
+    if plot:
+        require_drawable(plot)
+    load = Load(tuple(sorted(set(concurrency))), repeats, input_len, output_len, client_args or ())
+    comparison = Comparison(
+        Path(tempfile.mkdtemp(prefix="fiar-compare-")),
+        progress=lambda text: click.echo(printable(text), err=True),
+    )
+    try:
+        with _ending_as_on_ctrl_c():
+            comparison.measure(server, load, url, timeout_s)
+    except KeyboardInterrupt:
+        raise FiarError(f"interrupted; what was measured is in {comparison.folder}") from None
+    finally:
+        report = comparison.report()
+        if report["stock"]:
+            (print_json if as_json else _print_for_people)(report)
+        if plot and report["stock"] and report["stock"]["rows"]:
+            from fiar.tools.compare.plot import plot_comparison
+
+            plot_comparison(report, _VERDICTS[report["verdict"]], plot)
+    if report["outputs_agree"] is False:
+        raise FiarError("the two servers' greedy outputs differ")
+
+
+@contextmanager
+def _ending_as_on_ctrl_c() -> Iterator[None]:
+    """The server has a session of its own, so it outlives a signal that is not handled here."""
+    handlers = {
+        number: signal.signal(number, signal.default_int_handler)
+        for number in (signal.SIGTERM, signal.SIGHUP)
+        if signal.getsignal(number) != signal.SIG_IGN  # as under nohup
+    }
+    try:
+        yield
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+
+
+def _print_for_people(report: dict[str, Any]) -> None:
+    runs = {side: report[side] for side in ("stock", "fiar") if report[side]}
+    gains = {
+        ("fiar", gain["concurrency"]): f"{gain['speedup']:.2f}x, {gain['verdict']}"
+        for gain in report["gains"]
+    }
+    rows = [
+        [
+            row["concurrency"],
+            side,
+            f"{row['tokens_per_s']:.1f}",
+            f"{row['spread']:.1%}",
+            f"{row['tpot_ms']:.2f}",
+            _figure(row["acceptance_length"], ".2f"),
+            gains.get((side, row["concurrency"]), ""),
+        ]
+        for side, run in runs.items()
+        for row in run["rows"]
+    ]
+    print_table(
+        ["concurrency", "server", "tokens/s", "spread", "TPOT (ms)", "acceptance", "against stock"],
+        sorted(rows, key=lambda cells: cells[0]),
+    )
+    click.echo()
+    print_table(
+        ["server", "start-up (s)", "KV cache (tokens)", "collectives on fiar"],
+        [
+            [
+                side,
+                f"{run['startup_s']:.1f}",
+                _figure(run["kv_cache_tokens"], "d"),
+                _figure(run["fiar_share"], ".1%"),
+            ]
+            for side, run in runs.items()
+        ],
+    )
+    click.echo(f"\n{_OUTPUTS[report['outputs_agree']]}\n{_VERDICTS[report['verdict']]}")
+    paragraph(f"The logs and compare.json are in {report['folder']}")
+
+
+def _figure(value: float | None, spec: str) -> str:
+    return "-" if value is None else format(value, spec)

@@ -1,1 +1,0 @@
-"""Checking: seeded cases, the self-check, the soak and the doctor."""

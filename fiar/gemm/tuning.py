@@ -24,7 +24,6 @@ Vendor = Callable[[Operands], Tensor]
 _CALL_NS = 4000  # a short all-reduce, wire included
 _LAUNCHES, _ROUNDS = 8, 5
 _MARGIN_US = 0.2  # a tie goes to the vendor
-_SENDING_US = 0.5  # what sending from the epilogue saves, measured on Hopper with a simulated wire
 
 
 class Chain(NamedTuple):
@@ -47,8 +46,8 @@ _lock = threading.RLock()
 
 def choose(operands: Operands, chain: Chain) -> Tiling | None:
     """The fastest tiling, or None for the vendor's GEMM."""
-    timing, margin_us = measure(operands, chain), _MARGIN_US - chain.precedes_call * _SENDING_US
-    return timing.tiling if timing and timing.gain_us > margin_us else None
+    timing = measure(operands, chain)
+    return timing.tiling if timing and timing.gain_us > _MARGIN_US else None
 
 
 def measure(operands: Operands, chain: Chain) -> Timing | None:

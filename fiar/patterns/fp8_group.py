@@ -58,7 +58,9 @@ class FP8Group(Quantiser):
         if self.power_of_two:
             exponents = scaling.to_exponents(scales.clamp(min=_FLOOR))
             scales = scaling.from_exponents(exponents)
-            stored = exponents if self.layout == "packed" else scales
+            # Infinity for NaN, which a graph's padding may hold: DeepGEMM traps on a mantissa.
+            powers = (exponents.int() << 23).view(torch.float32)
+            stored = exponents if self.layout == "packed" else powers
         values = scaling.to_fp8(groups / scales[..., None]).flatten(-2)
         return values, self._scales(Shape(normed.shape, normed.dtype)).arrange(stored)
 

@@ -107,7 +107,7 @@ _REQUIRED = (
             "allreduce_fusion",
             ("input", "workspace", "pattern", "use_oneshot", "weight_bias"),
         ),
-        "..fusion_calls:allreduce_fusion",
+        "fiar.serving.fusion_calls:allreduce_fusion",
         (
             using(
                 _PASS,

@@ -123,3 +123,9 @@ def test_a_nan_is_never_hidden_and_stays_in_its_row(index):
 def test_bad_options_are_named(make, message):
     with pytest.raises(fiar.UsageError, match=message):
         make()
+
+
+def test_a_row_of_nan_gives_power_of_two_scales_that_deepgemm_can_pack():
+    values, scales = quant.FP8Group(128, power_of_two=True).reference(rows() * math.nan)
+    assert values.float().isnan().all()
+    assert not (scales.view(torch.int32) & ~0x7F800000).any()

@@ -68,7 +68,7 @@ def test_a_step_that_hangs_on_every_rank_is_named(cli, never, method, step):
 
     with (
         mock.patch.object(
-            HostBackend, "__init__", lambda self, context: setattr(self, "site", context)
+            HostBackend, "__init__", lambda self, context: setattr(self, "context", context)
         ),
         mock.patch.object(HostBackend, method, never),
         mock.patch.object(steps, "_BUILD_GRACE_S" if step == "build" else "STEP_GRACE_S", -99.75),

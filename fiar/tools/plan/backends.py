@@ -50,9 +50,11 @@ def plan_backends(
     held = served_bytes({name: size for name, size in cutoffs_bytes.items() if name in measured})
 
     def candidate(name: str, cutoff_bytes: int) -> Candidate:
-        layout = LAYOUTS[name](deployment.tp, machine.granularity_bytes)
+        layout = LAYOUTS[name](deployment.tp)
+        if name != "host":  # whose unit is a page, and not the driver's
+            layout = replace(layout, granularity_bytes=machine.granularity_bytes)
         if isinstance(layout, TrtllmLayout):
-            layout = replace(layout, fp32=deployment.demands()[0].dtype == "float32", tight=True)
+            layout = replace(layout, fp32=deployment.demands()[0].dtype == "float32")
         limit = measured.get(name, Tuning(name)).oneshot_limit_bytes
         plan = plan_workspace(
             layout,

@@ -21,7 +21,7 @@ struct FP8Group : Step {
     if (!at.is_active) return;
     const uint32_t exponent = to_exponent(Largest::pair(scale, kFloor));
     if (power_of_two) {
-      scale = from_exponent(exponent);
+      scale = __uint_as_float(exponent << 23);  // infinity for NaN, on which DeepGEMM would trap
       store_fp8(values, at.index, times(own, reciprocal_of_exponent(exponent)));
     } else {
       store_fp8(values, at.index, divided(own, scale));

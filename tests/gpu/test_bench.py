@@ -20,7 +20,7 @@ NORM_ON_RANKS = f"{ON_RANKS} torch-symm-oneshot+norm torch-symm-twoshot+norm"
 
 
 @pytest.mark.parametrize(
-    ("options", "rivals"),
+    ("options", "baselines"),
     [
         ("--method solo --pdl", SOLO),
         ("--method solo --gemm", SOLO),
@@ -34,7 +34,7 @@ NORM_ON_RANKS = f"{ON_RANKS} torch-symm-oneshot+norm torch-symm-twoshot+norm"
         ("--method concurrent --tp 2", "flashinfer-trtllm"),
     ],
 )
-def test_fiar_and_its_rivals_are_all_right(options, baselines, monkeypatch):
+def test_fiar_and_its_baselines_are_all_right(options, baselines, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(Path(sys.prefix, "sglang")), prepend=os.pathsep)
     line = f"-m fiar bench {options} --tokens 1 16 --repeats 2 --json"
     report = json.loads(subprocess.check_output([sys.executable, *line.split()]))

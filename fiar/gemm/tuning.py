@@ -5,7 +5,7 @@ import logging
 import statistics
 import threading
 from collections.abc import Callable, Hashable
-from functools import partial
+from functools import cache, partial
 from typing import NamedTuple
 
 import torch
@@ -66,9 +66,9 @@ def measure(operands: Operands, chain: Chain) -> Timing | None:
         with _lock, torch.cuda.device(x.device), torch.inference_mode():
             try:
                 _timings[key] = _fastest(_with_random_x(operands), chain)
-            except (SetupError, torch.OutOfMemoryError) as error:
+            except (SetupError, RuntimeError) as error:  # no compiler, memory or room for a cluster
                 _timings[key] = None
-                logger.warning("fiar: a %dx%d weight keeps cuBLAS: %s", *weight.shape, error)
+                logger.warning("fiar: a %dx%d weight keeps its GEMM: %s", *weight.shape, error)
     return _timings.get(key)
 
 
@@ -91,7 +91,7 @@ def _fastest(operands: Operands, chain: Chain) -> Timing | None:
         if (out.float() - expected).abs().amax() <= tolerance:
             runs[tiling] = run
         elif tolerance.isfinite():
-            raise SetupError(f"fiar's GEMM disagrees with it, with {tiling}")
+            raise SetupError(f"fiar's disagrees with it, with {tiling}")
     if not runs:
         return None
     vendor_us, *own_us = time_us(operands, chain, [partial(chain.vendor, operands), *runs.values()])
@@ -113,7 +113,7 @@ def time_us(operands: Operands, chain: Chain, runs: list[Callable[[], object]]) 
             if chain.precedes_call:
                 kernel.pause(operands, 0)
 
-    stream = torch.cuda.Stream()
+    stream = _timing_stream(operands.x.device)
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):
         in_chain(runs[0])  # cuBLAS sets a stream up at its first use
@@ -127,6 +127,12 @@ def time_us(operands: Operands, chain: Chain, runs: list[Callable[[], object]]) 
     stream.synchronize()
     times_us = [1e3 * a.elapsed_time(b) / _LAUNCHES for a, b in itertools.pairwise(events)]
     return [statistics.median(times_us[index :: len(runs)]) for index in range(len(runs))]
+
+
+@cache
+def _timing_stream(device: torch.device) -> torch.cuda.Stream:
+    """Just one, since torch keeps a cuBLAS workspace for each stream."""
+    return torch.cuda.Stream(device)
 
 
 def _with_random_x(operands: Operands) -> Operands:

@@ -113,6 +113,18 @@ def test_a_capture_neither_times_a_new_shape_nor_decides_it():
     assert all(error(each, exact) <= tolerance("plain", BF16) for each in results)
 
 
+@pytest.mark.parametrize("form", ["plain", "block"])
+def test_it_is_timed_and_replayed_under_inductors_graphs(form):
+    weight, x = make_weight(form, 1040, 1024, BF16, "cuda"), draw(3, 1024, device="cuda").to(BF16)
+    compiled = torch.compile(fiar.linear, mode="reduce-overhead", fullgraph=True)
+    timed = sum(timing is not None for timing in tuning._timings.values())
+    for _ in range(4):
+        given = quantised(x.normal_(), weight)
+        y = compiled(given, weight, constant=True)
+        assert error(y, in_fp64(given, weight)) <= tolerance(form, BF16)
+    assert sum(timing is not None for timing in tuning._timings.values()) == timed + 1
+
+
 def test_a_kernel_that_disagrees_with_the_vendor_is_not_used(caplog):
     operands, _ = problem("plain", 2, 1024, 1024)
     other = tuning.Chain(vendor=lambda operands: -tuning.vendor_gemm(operands))

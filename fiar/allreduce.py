@@ -30,13 +30,11 @@ from fiar.capacity import Demand, Route, dtype_name
 from fiar.capacity.profile import load_profile
 from fiar.capacity.route import ROUTE_KINDS
 from fiar.capacity.units import require_timeout, whole_number
-from fiar.distributed.profile import require_topology
 from fiar.distributed.store import RanksMissing, StoreGroup
-from fiar.distributed.topology import locate
+from fiar.distributed.topology import read_topology, require_topology
 from fiar.errors import PeerError, UsageError
 from fiar.gemm.linear import Gemm
 from fiar.patterns.all_gather import Joined, Shard, gather_along
-from fiar.patterns.fp8_static import FP8Static
 from fiar.patterns.operand import Shape, one_float, require_tensor
 from fiar.patterns.pattern import Pattern, example_pattern, require_pattern_name
 from fiar.patterns.plain import Sum
@@ -44,15 +42,15 @@ from fiar.patterns.reduce_scatter import Shares
 from fiar.patterns.rmsnorm import RmsNorm
 from fiar.patterns.scaling import FP8
 from fiar.patterns.step import COLLECTIVES, Epilogue, Prologue, Quantiser
-from fiar.quant import FP8Weight, Quantised
+from fiar.quant import FP8Static, FP8Weight, Quantised
 from fiar.runtime import linear_op, tracing
 from fiar.runtime import ops as library
-from fiar.runtime.call import Call
+from fiar.runtime.call import PreparedCall
 from fiar.runtime.gemms import Gemms
 from fiar.runtime.halves import route_half
 from fiar.runtime.runner import Runner
 from fiar.runtime.selector import Selector, check_backend_name
-from fiar.runtime.wrappers import is_wrapper, refuse_dtensor
+from fiar.runtime.tensors import is_wrapper, refuse_dtensor
 
 logger = logging.getLogger("fiar")
 
@@ -119,8 +117,8 @@ class AllReduce:
 
         graphs.collect()
         self._store_group = store_group = StoreGroup.of(group, timeout_s)
-        topologies = store_group.gather(locate(self.device, timeout_s))
-        with store_group.phase("the profile"):
+        topologies = store_group.all_gather(read_topology(self.device, timeout_s))
+        with store_group.propagating_errors("the profile"):
             if profile is not None:
                 measured = load_profile(profile)
                 require_topology(measured, topologies, profile)
@@ -440,7 +438,7 @@ class AllReduce:
     ) -> list[Any]:
         return tracing.any_pattern(self.name, pattern, given, prefetch)
 
-    def _prepare(self, pattern: Pattern) -> Call:
+    def _prepare(self, pattern: Pattern) -> PreparedCall:
         shape, backends = pattern.shape, self.implementations
         if pattern.collective == "all_reduce":
             route = self._selection.route(
@@ -453,7 +451,9 @@ class AllReduce:
         else:
             route = route_half(pattern, backends.values(), self._settings)
         backend = backends.get(route.backend, self._backend)
-        call = Call(pattern, route, backend, self._collective, self._settings.batch_invariant)
+        call = PreparedCall(
+            pattern, route, backend, self._collective, self._settings.batch_invariant
+        )
         if pattern.collective == "all_reduce":  # demands say nothing of the others
             self._warn_once_if_slow(call)
         return call
@@ -468,9 +468,9 @@ class AllReduce:
                 if not graphs.free_after_graphs(backend, backend.close):
                     backend.retire()
 
-    def _compare_tags(self, call: Call) -> None:
+    def _compare_tags(self, call: PreparedCall) -> None:
         try:
-            tags = self._store_group.gather(call.tag, "the call")
+            tags = self._store_group.all_gather(call.tag, "the call")
         except RanksMissing as error:
             raise PeerError(error.args[0], error.ranks) from error
         if len(set(tags)) > 1:
@@ -483,7 +483,7 @@ class AllReduce:
         level = logging.WARNING if is_let_down else logging.INFO
         logger.log(level, "fiar: %s", "; ".join([f"using {self.backend}", *routes, *reasons]))
 
-    def _warn_once_if_slow(self, call: Call) -> None:
+    def _warn_once_if_slow(self, call: PreparedCall) -> None:
         size_bytes = call.shape.tokens * call.shape.hidden * call.shape.dtype.itemsize
         is_slow = (
             call.kind in ("chunked", "collective")

@@ -1,21 +1,250 @@
-"""The quantisers that `AllReduce.all_reduce_rmsnorm_quant` takes, and quantised tensors."""
+"""The quantisers that can follow the norm, and quantised tensors. See docs/patterns.md."""
 
-from fiar.gemm.operands import FP8Weight
-from fiar.patterns.fp8_group import FP8Group
-from fiar.patterns.fp8_per_token import FP8PerToken
-from fiar.patterns.fp8_static import FP8Static
-from fiar.patterns.mxfp8 import MXFP8
-from fiar.patterns.nvfp4 import NVFP4
-from fiar.patterns.scaling import Quantised
-from fiar.patterns.step import Quantiser
+from dataclasses import dataclass
+from typing import NamedTuple, Self
 
-__all__ = [
-    "MXFP8",
-    "NVFP4",
-    "FP8Group",
-    "FP8PerToken",
-    "FP8Static",
-    "FP8Weight",
-    "Quantised",
-    "Quantiser",
-]
+import torch
+from torch import Tensor
+
+from fiar.capacity.layouts import VECTOR_BYTES
+from fiar.capacity.units import whole_number
+from fiar.errors import UsageError
+from fiar.patterns.operand import Operand, Shape, one_float
+from fiar.patterns.scaling import (
+    FP8,
+    FP8_MAX,
+    Scales,
+    fp8_values,
+    from_exponents,
+    in_groups,
+    over_fp8_max,
+    require_layout,
+    to_exponents,
+    to_fp8,
+)
+from fiar.patterns.step import Draw, Quantiser
+
+_MIN_TOKEN_SCALE = 1 / (FP8_MAX * 512)  # as in vLLM
+_GROUP_FLOOR = 1e-10  # as in vLLM: for a group's amax, and for a scale before it is rounded up
+_MX_GROUP_SIZE, _FP4_GROUP_SIZE = 32, 16
+_E2M1_VALUES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)  # of the codes 0 to 7; 8 is the sign bit
+
+
+class Quantised(NamedTuple):
+    """Quantised activations. As `out=`, any of these may be None, and is then allocated."""
+
+    values: Tensor
+    scales: Tensor  # for FP8Static, the scale that it was given
+    residual: Tensor | None = None
+    norm: Tensor | None = None
+
+
+@dataclass(frozen=True)
+class FP8Static(Quantiser):
+    """value = norm / scale, as a product with the reciprocal."""
+
+    scale: Tensor
+
+    name = "fp8"
+
+    @classmethod
+    def example(cls, shape: Shape, draw: Draw) -> Self:
+        return cls(draw(1).fill_(0.03))
+
+    def operands(self, shape: Shape) -> tuple[Operand, ...]:
+        return one_float("scale", self.scale), fp8_values(shape)
+
+    def reference(self, normed: Tensor) -> tuple[Tensor, ...]:
+        return (to_fp8(normed.float() * self.scale.reciprocal().view(())),)
+
+    def dequantise(self, values: Tensor, scales: Tensor) -> Tensor:
+        return values.float() * scales.view(())
+
+
+@dataclass(frozen=True)
+class FP8PerToken(Quantiser):
+    """The scales are [..., 1] in fp32."""
+
+    name = "fp8-token"
+    reduces_rows = True
+
+    @classmethod
+    def example(cls, shape: Shape, draw: Draw) -> Self:
+        return cls()
+
+    def operands(self, shape: Shape) -> tuple[Operand, ...]:
+        return fp8_values(shape), shape.per_token("scales", (1,), torch.float32, is_output=True)
+
+    def reference(self, normed: Tensor) -> tuple[Tensor, ...]:
+        rows = normed.float()
+        scales = over_fp8_max(rows.abs().amax(-1, keepdim=True)).clamp(min=_MIN_TOKEN_SCALE)
+        return to_fp8(rows / scales), scales
+
+    def dequantise(self, values: Tensor, scales: Tensor) -> Tensor:
+        return values.float() * scales
+
+
+@dataclass(frozen=True)
+class FP8Group(Quantiser):
+    """The scales are fp32, or in the `packed` layout four exponents to an int32."""
+
+    size: int = 128
+    power_of_two: bool = False
+    layout: str = "linear"
+
+    name = "fp8-group"
+
+    def __post_init__(self) -> None:
+        if not torch.compiler.is_compiling():
+            object.__setattr__(self, "size", whole_number("size", self.size))
+        require_layout(self.layout, ("linear", "column", "tma", "packed"))
+        if self.layout == "packed" and not self.power_of_two:
+            raise UsageError("layout packed holds only exponents, so it needs power_of_two=True")
+
+    @classmethod
+    def example(cls, shape: Shape, draw: Draw) -> Self:
+        return cls()
+
+    def _scales(self, shape: Shape) -> Scales:
+        return Scales(shape, self.size, self.layout, torch.float32)
+
+    def operands(self, shape: Shape) -> tuple[Operand, ...]:
+        return fp8_values(shape), self._scales(shape).operand
+
+    def constants(self, shape: Shape) -> tuple[int, ...]:
+        lanes = self.size * shape.dtype.itemsize // VECTOR_BYTES
+        is_packed = self.layout == "packed"
+        return lanes.bit_length() - 1, self.power_of_two, is_packed, *self._scales(shape).constants
+
+    def has_functor(self, shape: Shape) -> bool:
+        """A group must be whole lanes of one warp."""
+        return self.size * shape.dtype.itemsize / VECTOR_BYTES in (1, 2, 4, 8, 16, 32)
+
+    def reference(self, normed: Tensor) -> tuple[Tensor, ...]:
+        groups = in_groups(normed, self.size)
+        stored = scales = over_fp8_max(groups.abs().amax(-1).clamp(min=_GROUP_FLOOR))
+        if self.power_of_two:
+            exponents = to_exponents(scales.clamp(min=_GROUP_FLOOR))
+            scales = from_exponents(exponents)
+            # Infinity for NaN, which a graph's padding may hold: DeepGEMM traps on a mantissa.
+            powers = (exponents.int() << 23).view(torch.float32)
+            stored = exponents if self.layout == "packed" else powers
+        values = to_fp8(groups / scales[..., None]).flatten(-2)
+        return values, self._scales(Shape(normed.shape, normed.dtype)).arrange(stored)
+
+    def dequantise(self, values: Tensor, scales: Tensor) -> Tensor:
+        scales = self._scales(Shape(values.shape, values.dtype)).linear(scales)
+        if self.layout == "packed":
+            scales = from_exponents(scales)
+        return (in_groups(values, self.size) * scales[..., None]).flatten(-2)
+
+
+@dataclass(frozen=True)
+class MXFP8(Quantiser):
+    """The scales are UE8M0 exponents, as uint8."""
+
+    layout: str = "linear"
+
+    name = "mxfp8"
+
+    def __post_init__(self) -> None:
+        require_layout(self.layout, ("linear", "swizzled"))
+
+    @classmethod
+    def example(cls, shape: Shape, draw: Draw) -> Self:
+        return cls("swizzled")
+
+    def _scales(self, shape: Shape) -> Scales:
+        return Scales(shape, _MX_GROUP_SIZE, self.layout, torch.uint8)
+
+    def operands(self, shape: Shape) -> tuple[Operand, ...]:
+        return fp8_values(shape), self._scales(shape).operand
+
+    def constants(self, shape: Shape) -> tuple[int, ...]:
+        return self._scales(shape).constants
+
+    def reference(self, normed: Tensor) -> tuple[Tensor, ...]:
+        groups = in_groups(normed, _MX_GROUP_SIZE)
+        exponents = to_exponents(over_fp8_max(groups.abs().amax(-1)))
+        values = to_fp8(groups / from_exponents(exponents)[..., None]).flatten(-2)
+        return values, self._scales(Shape(normed.shape, normed.dtype)).arrange(exponents)
+
+    def dequantise(self, values: Tensor, scales: Tensor) -> Tensor:
+        exponents = self._scales(Shape(values.shape, values.dtype)).linear(scales)
+        groups = in_groups(values, _MX_GROUP_SIZE)
+        return (groups * from_exponents(exponents)[..., None]).flatten(-2)
+
+
+@dataclass(frozen=True)
+class NVFP4(Quantiser):
+    """norm = value * scale / global_scale. Values are uint8, the even element in the low half."""
+
+    global_scale: Tensor
+    layout: str = "swizzled"
+
+    name = "nvfp4"
+
+    def __post_init__(self) -> None:
+        require_layout(self.layout, ("linear", "swizzled"))
+
+    @classmethod
+    def example(cls, shape: Shape, draw: Draw) -> Self:
+        return cls(draw(1).fill_(150))
+
+    def _scales(self, shape: Shape) -> Scales:
+        return Scales(shape, _FP4_GROUP_SIZE, self.layout, FP8)
+
+    def operands(self, shape: Shape) -> tuple[Operand, ...]:
+        row = (shape.hidden // 2,)
+        return (
+            one_float("global_scale", self.global_scale),
+            shape.per_token("values", row, torch.uint8, by_vector=True, is_output=True),
+            self._scales(shape).operand,
+        )
+
+    def constants(self, shape: Shape) -> tuple[int, ...]:
+        return self._scales(shape).constants
+
+    def reference(self, normed: Tensor) -> tuple[Tensor, ...]:
+        groups, global_scale = in_groups(normed, _FP4_GROUP_SIZE), self.global_scale.view(())
+        scales = to_fp8(groups.abs().amax(-1) * (1 / _E2M1_VALUES[-1]) * global_scale)
+        gains = (global_scale / scales.float()).where(scales.float() > 0, 0)
+        codes = _to_e2m1((groups * gains[..., None]).flatten(-2))
+        values = codes[..., 0::2] | codes[..., 1::2] << 4
+        return values, self._scales(Shape(normed.shape, normed.dtype)).arrange(scales)
+
+    def dequantise(self, values: Tensor, scales: Tensor) -> Tensor:
+        codes = torch.stack([values & 15, values >> 4], -1).flatten(-2)
+        sizes = torch.tensor(_E2M1_VALUES, dtype=torch.float32, device=values.device)
+        groups = in_groups(torch.cat([sizes, -sizes])[codes.int()], _FP4_GROUP_SIZE)
+        scales = self._scales(Shape(codes.shape, codes.dtype)).linear(scales).float()
+        return (groups * (scales / self.global_scale.view(()))[..., None]).flatten(-2)
+
+
+def _to_e2m1(values: Tensor) -> Tensor:
+    """As Blackwell converts: to the nearest code, to the even one at a tie, and NaN to 6.
+
+    The codes step by 0.5, then 1, then 2, so the nearest is the least of three roundings.
+    """
+    sizes = values.abs().nan_to_num(_E2M1_VALUES[-1]).clamp(max=_E2M1_VALUES[-1])
+    codes = (2 * sizes).round().minimum(sizes.round() + 2).minimum((sizes / 2).round() + 4)
+    return (codes + 8 * (values.signbit() & ~values.isnan())).to(torch.uint8)
+
+
+FP8Quantiser = FP8Static | FP8PerToken | FP8Group
+
+
+class FP8Weight(NamedTuple):
+    """A linear layer's weight in FP8, which stands for `values * scales`.
+
+    Arguments:
+        values: [n, k] in float8_e4m3fn.
+        scales: float32. One for the tensor; [n] or [n, 1] for each output channel; or
+            [ceil(n / 128), ceil(k / 128)] for blocks of 128 x 128.
+        quantiser: what quantises activations that are not yet in FP8. By default FP8Group(128)
+            under block scales, and FP8PerToken() under the others.
+    """
+
+    values: Tensor
+    scales: Tensor
+    quantiser: FP8Quantiser | None = None

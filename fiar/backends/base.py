@@ -1,9 +1,10 @@
 """The interface of a backend that has a workspace."""
 
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 
@@ -12,6 +13,7 @@ from fiar.backends.streams import StreamOrder
 from fiar.capacity import Capacity, Launch, Layout, Plan, plan_workspace
 from fiar.distributed.store import StoreGroup
 from fiar.distributed.topology import RankTopology
+from fiar.patterns.operand import Operand
 from fiar.patterns.pattern import Pattern
 
 
@@ -127,3 +129,31 @@ class Backend(ABC):
 
     def padded_hidden(self, hidden: int, dtype: torch.dtype) -> int:
         return self.capacity(dtype).layout.row_bytes(hidden, dtype) // dtype.itemsize
+
+
+def functor_words(pattern: Pattern) -> list[list[Operand | int]]:
+    """Step by step, what each field of the functor holds: an operand, or a constant."""
+    steps = zip(pattern.steps, pattern.operands(), strict=True)
+    return [[*operands, *map(int, step.constants(pattern.shape))] for step, operands in steps]
+
+
+def operand_rules(pattern: Pattern, first_token: int, vector_bytes: int) -> list[list[Any]]:
+    """As kernels/operands.h reads them, in the order of a kernel's arguments: inputs, outputs."""
+    words = enumerate(each for step in functor_words(pattern) for each in step)
+    operands = [(word, each) for word, each in words if isinstance(each, Operand)]
+    leading = len(pattern.shape.leading)
+    return [
+        [word, *_describe(operand, leading, first_token, vector_bytes)]
+        for word, operand in sorted(operands, key=lambda pair: pair[1].is_output)
+    ]
+
+
+def _describe(operand: Operand, leading: int, first_token: int, vector_bytes: int) -> Iterator[Any]:
+    if (size := operand.size) is None:
+        return
+    yield from (operand.is_output, operand.is_optional, operand.works_in_place)
+    yield operand.by_token * first_token * math.prod(size[leading:]) * operand.dtype.itemsize
+    yield vector_bytes if operand.by_vector else operand.dtype.itemsize
+    yield str(operand.dtype).removeprefix("torch.")
+    yield list(size)
+    yield list(operand.strides or (math.prod(size[axis + 1 :]) for axis in range(len(size))))

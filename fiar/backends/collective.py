@@ -68,7 +68,7 @@ class Collective:
                 options = self._with_deadline(dist.AllreduceOptions())
                 self._wait(self._context.group.allreduce([own], options))
             return own.to(x.device, x.dtype)
-        first, *others = self.gather(own)
+        first, *others = self.all_gather(own)
         total = first.float()
         for part in others:
             total += part
@@ -85,7 +85,7 @@ class Collective:
             self._wait(self._context.group._reduce_scatter_base(share, x, options))
         return share
 
-    def gather(self, x: torch.Tensor) -> torch.Tensor:
+    def all_gather(self, x: torch.Tensor) -> torch.Tensor:
         """Every rank's dense `x`, stacked. As bytes, since NCCL and gloo lack some dtypes."""
         ranks = self._context.store_group.size
         if ranks == 1:

@@ -48,7 +48,7 @@ class CudaBackend(Backend):
 
     def open(self) -> None:
         context, plan, settings = self.context, self._plan, self.context.settings
-        self._unbuildable = set().union(*context.store_group.gather(self._unbuildable))
+        self._unbuildable = set().union(*context.store_group.all_gather(self._unbuildable))
         require_usable_handles(context.store_group, context.topologies, context.device.index)
         memory = symmetric.allocate(workspace_bytes(plan.buffer_bytes), context.device)
         initialise(memory, plan.buffer_bytes)
@@ -56,10 +56,10 @@ class CudaBackend(Backend):
         handle = symmetric.rendezvous(memory, context)
         self._held = [memory, handle]
         multicast = 0 if why_no_multicast(context.topologies) else handle.multicast_ptr
-        if not all(context.store_group.gather(multicast)):
+        if not all(context.store_group.all_gather(multicast)):
             multicast = 0  # receivers must know whether to expect their echo
         self.multicast = bool(multicast)
-        taken = set().union(*context.store_group.gather(set(_CLAIMS.values())))
+        taken = set().union(*context.store_group.all_gather(set(_CLAIMS.values())))
         _CLAIMS[self] = next(claim for claim in itertools.count() if claim not in taken)
         self._launcher = CudaLauncher(
             context.device,

@@ -9,10 +9,9 @@ from functools import partial
 
 import torch
 
-from fiar.backends.base import Kernel
+from fiar.backends.base import Kernel, functor_words, operand_rules
 from fiar.backends.cuda_geometry import MAX_CLUSTER_BLOCKS, WARP, SmBudget
 from fiar.backends.cuda_variants import load_kernels, load_launcher, variant_of
-from fiar.backends.native import functor_words, operand_rules
 from fiar.backends.streams import StreamOrder, is_capturing
 from fiar.backends.tags import Tag, different_call
 from fiar.capacity import CudaLayout, Launch

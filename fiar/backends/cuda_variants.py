@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from fiar.backends.native import functor_words
+from fiar.backends.base import functor_words
 from fiar.capacity import dtype_name
 from fiar.errors import SetupError
 from fiar.kernels import loader
@@ -29,7 +29,7 @@ def variant_of(
     pattern: Pattern, world_size: int, capability: tuple[int, int], simulated_wire_ns: int = 0
 ) -> loader.Variant:
     functors = tuple(
-        loader.Functor(f"{step.__module__.rpartition('.')[2]}.cuh", type(step).__name__, len(words))
+        (type(step).__name__, len(words))
         for step, words in zip(pattern.steps, functor_words(pattern), strict=True)
     )
     dtype = dtype_name(kernel_dtype(pattern))

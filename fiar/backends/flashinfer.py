@@ -15,9 +15,9 @@ from fiar.distributed.deadline import call_with_deadline
 from fiar.distributed.store import StoreGroup
 from fiar.distributed.watchdog import Watchdog
 from fiar.errors import PeerError, SetupError
-from fiar.patterns.nvfp4 import NVFP4
 from fiar.patterns.pattern import Pattern
 from fiar.patterns.rmsnorm import RmsNorm
+from fiar.quant import NVFP4
 
 # FlashInfer's names for its quantising patterns, by fiar's name and whether the norm is kept.
 _QUANTISING = {
@@ -56,7 +56,7 @@ class StoreCommBackend:
         return self._store_group.size
 
     def allgather(self, data: Any) -> list[Any]:
-        return self._store_group.gather(data, "FlashInfer's set-up")
+        return self._store_group.all_gather(data, "FlashInfer's set-up")
 
     def bcast(self, data: Any, root: int) -> Any:
         return self.allgather(data if root == self._store_group.rank else None)[root]

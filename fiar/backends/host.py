@@ -13,8 +13,7 @@ from typing import NoReturn
 
 import torch
 
-from fiar.backends.base import Backend, BackendContext, Kernel
-from fiar.backends.native import operand_rules
+from fiar.backends.base import Backend, BackendContext, Kernel, operand_rules
 from fiar.backends.tags import Tag, different_call
 from fiar.capacity import HostLayout, Launch
 from fiar.capacity.layouts import GRANULE_BYTES
@@ -58,7 +57,7 @@ class HostBackend(Backend):
         self._file = self._open_shared_file(plan.allocation_bytes * store_group.size)
         self._memory = mmap.mmap(self._file.fileno(), 0)
         fcntl.lockf(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, store_group.rank)  # "I am alive"
-        cores = set().union(*store_group.gather(os.sched_getaffinity(0)))
+        cores = set().union(*store_group.all_gather(os.sched_getaffinity(0)))
         self._module.attach(
             self._group,
             ctypes.addressof(ctypes.c_char.from_buffer(self._memory)),
@@ -79,9 +78,9 @@ class HostBackend(Backend):
             label = f"fiar-{secrets.token_hex(8)}"
             file = io.FileIO(os.memfd_create(label), "r+")
             file.truncate(size_bytes)
-            store_group.gather((f"/proc/{os.getpid()}/fd/{file.fileno()}", label))
+            store_group.all_gather((f"/proc/{os.getpid()}/fd/{file.fileno()}", label))
             return file
-        path, label = store_group.gather(("", ""))[0]
+        path, label = store_group.all_gather(("", ""))[0]
         if label not in os.readlink(path):
             raise SetupError(f"{path} is not rank 0's shared memory")
         return io.FileIO(path, "r+")

@@ -50,7 +50,7 @@ def exchanging(context: BackendContext, backend: str, count: int = 1) -> Iterato
     """For `count` of torch's rendezvous. A barrier comes first, as torch's has no error path."""
     global _rendezvous_count  # noqa: PLW0603
     device_name = context.topologies[context.store_group.rank].host, context.device.index
-    everyone = context.store_group.gather((_rendezvous_count, device_name), "the allocation")
+    everyone = context.store_group.all_gather((_rendezvous_count, device_name), "the allocation")
     counts, device_names = zip(*everyone, strict=True)
     release = tuple(map(int, torch.__version__.split(".")[:2]))
     if len(set(counts)) > 1 and release < _FIRST_TO_COUNT_BY_GROUP:

@@ -20,9 +20,8 @@ from fiar.bench.solo import run_solo
 from fiar.bench.solo_workspaces import require_multicast_stores
 from fiar.bench.tuning import derive_tunings
 from fiar.bench.versions import installed_versions
-from fiar.distributed.profile import describe_topology
 from fiar.distributed.store import StoreGroup
-from fiar.distributed.topology import locate, most_ranks_on_a_gpu
+from fiar.distributed.topology import describe_topology, most_ranks_on_a_gpu, read_topology
 from fiar.errors import UsageError
 
 _NOTES = {
@@ -43,7 +42,9 @@ def run_bench(
     for_profile: bool,
 ) -> dict[str, Any]:
     """`tp` is the number of ranks that the one-GPU methods stand in for."""
-    topologies = StoreGroup.of(group, sweep.timeout_s).gather(locate(device, sweep.timeout_s))
+    topologies = StoreGroup.of(group, sweep.timeout_s).all_gather(
+        read_topology(device, sweep.timeout_s)
+    )
     shares_gpu = most_ranks_on_a_gpu(topologies) > 1
     has_ranks = method == "ranks" or (method == "layer" and group.size() > 1)
     if method == "layer" and device.type != "cuda":

@@ -181,7 +181,7 @@ def _measure(
 ) -> Iterator[Row]:
     """Each time is set against the vendors' GEMMs alone in the same round, on the slowest rank."""
     own_times = interleave([entry.candidate for entry in entries], repeats)
-    all_times = torch.tensor(store_group.gather(own_times, "the benchmark")).amax(0)
+    all_times = torch.tensor(store_group.all_gather(own_times, "the benchmark")).amax(0)
     all_times /= layers.calls if store_group.size > 1 else 1
     gpu = torch.cuda.get_device_properties(layers.result.device)
     bytes_per_us = gpu.memory_clock_rate * gpu.memory_bus_width / 4e3  # kHz, bits, double rate
@@ -198,5 +198,5 @@ def _measure(
             "added_us": round(statistics.median(added), 3),
             "spread_us": spread(added),
             "hbm_share": round(layers.weight_bytes / time_us / bytes_per_us, 3),
-            "wrong": sum(store_group.gather(wrong, "the benchmark")),
+            "wrong": sum(store_group.all_gather(wrong, "the benchmark")),
         }

@@ -10,13 +10,13 @@ from fiar.bench.baselines.gemms import fastest_vendor
 from fiar.bench.cases import EPS, Case
 from fiar.bench.models import LayerShapes
 from fiar.bench.pattern_cases import PatternCase
-from fiar.gemm.operands import SCALE_BLOCK, FP8Weight, Operands, quantiser_for, read_operands
+from fiar.gemm.operands import SCALE_BLOCK, Operands, quantiser_for, read_operands
 from fiar.gemm.tuning import Vendor
-from fiar.patterns.fp8_group import FP8Group
 from fiar.patterns.pattern import Pattern
 from fiar.patterns.plain import Input
 from fiar.patterns.rmsnorm import RmsNorm
 from fiar.patterns.scaling import FP8
+from fiar.quant import FP8Group, FP8Weight
 from fiar.runtime.gemms import linear_operands
 
 _LAYERS = 8

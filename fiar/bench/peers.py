@@ -18,7 +18,7 @@ from fiar.bench.results import Sweep
 from fiar.capacity import Demand, auto_order
 from fiar.capacity.units import MAX_BYTES
 from fiar.distributed.store import StepFailed, StoreGroup
-from fiar.distributed.topology import locate
+from fiar.distributed.topology import read_topology
 from fiar.errors import SetupError
 
 _FLASHINFER_BACKENDS = ("mnnvl", "trtllm")
@@ -64,9 +64,9 @@ class Lineup:
         for name, implementation in self._baselines.items():
             with self._or_skipped(name):
                 # No rank may launch a kernel that waits without limit until all have built theirs.
-                with self._store_group.phase(f"the set-up of {name}"):
+                with self._store_group.propagating_errors(f"the set-up of {name}"):
                     bound = implementation(new_case())
-                with self._store_group.phase(f"the first call of {name}"):
+                with self._store_group.propagating_errors(f"the first call of {name}"):
                     bound.call()
                 bounds.append(bound)
         if mode == "eager":
@@ -108,7 +108,9 @@ class Lineup:
             return
         for name in _FLASHINFER_BACKENDS:
             self._add_flashinfer(name)
-        topologies = self._store_group.gather(locate(self._device, self._store_group.timeout_s))
+        topologies = self._store_group.all_gather(
+            read_topology(self._device, self._store_group.timeout_s)
+        )
         settings = next(iter(self.own.values()))._settings
         context = BackendContext(
             self._group, self._device, self._store_group, topologies, settings, streams=None
@@ -117,7 +119,7 @@ class Lineup:
         for baseline in symmetric_memory, sglang:
             with (
                 self._or_skipped(baseline.NAME),
-                self._store_group.phase(f"the set-up of {baseline.NAME}"),
+                self._store_group.propagating_errors(f"the set-up of {baseline.NAME}"),
             ):
                 self._baselines |= baseline.on_ranks(context, self._sweep)
 

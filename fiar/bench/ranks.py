@@ -28,7 +28,7 @@ class TimedOnRanks:
         self._outputs = bound.call()
         self._graph: torch.cuda.CUDAGraph | None = None
         self._calls = 1
-        slowest_us = max(store_group.gather(self.time_us(), "the benchmark"))
+        slowest_us = max(store_group.all_gather(self.time_us(), "the benchmark"))
         self._calls = max(min(int(_BATCH_S * 1e6 / slowest_us), _MOST_CALLS), 1)
         if mode == "graph":
             self._graph = capture(self._run)
@@ -99,7 +99,7 @@ def _measure(
     rows = []
     for candidate, times in zip(timed, interleave(timed, sweep.repeats), strict=True):
         ballot = (statistics.median(times), candidate.wrong())
-        times_us, counts = zip(*store_group.gather(ballot, "the benchmark"), strict=True)
+        times_us, counts = zip(*store_group.all_gather(ballot, "the benchmark"), strict=True)
         shape, slowest_us = (sums.inputs.shape[1], sums.inputs.shape[2]), max(times_us)
         row = make_row(candidate, mode, shape, sweep, store_group.size, slowest_us, sum(counts))
         rows.append(row | {"slowest_rank": times_us.index(slowest_us), "spread_us": spread(times)})

@@ -6,10 +6,9 @@ from typing import Any
 import torch
 
 from fiar.bench.launches import FLASHINFER_PATTERNS, PatternCall
-from fiar.patterns.pattern import Pattern
+from fiar.patterns.pattern import STEPS, Pattern
 from fiar.patterns.plain import Input, Sum
 from fiar.patterns.rmsnorm import RmsNorm
-from fiar.patterns.step import STEPS
 
 
 def flashinfer_fuses(pattern: Pattern) -> bool:

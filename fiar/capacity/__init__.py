@@ -1,7 +1,6 @@
 """Lamport arithmetic: what a call needs, what a buffer holds, and the route between. No torch."""
 
 from fiar.capacity.buffer import Capacity
-from fiar.capacity.demand import Demand
 from fiar.capacity.layouts import (
     BACKEND_NAMES,
     LAYOUTS,
@@ -13,7 +12,7 @@ from fiar.capacity.layouts import (
     TrtllmLayout,
     auto_order,
 )
-from fiar.capacity.plan import Plan, plan_workspace
+from fiar.capacity.plan import Demand, Plan, plan_workspace
 from fiar.capacity.route import DEFAULT_CUTOFF_BYTES, MAX_CHUNKS, Launch, Route, Router
 from fiar.capacity.units import dtype_name, element_bytes, format_bytes, parse_bytes
 

@@ -1,14 +1,36 @@
-"""The plan: one workspace size for all demands, so the order of calls never affects capacity."""
+"""Demands, and the one workspace size that serves them all, whatever the order of the calls."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 from fiar.capacity.buffer import Capacity
-from fiar.capacity.demand import Demand
 from fiar.capacity.layouts import Layout
 from fiar.capacity.route import DEFAULT_CUTOFF_BYTES
-from fiar.capacity.units import element_bytes
+from fiar.capacity.units import dtype_name, element_bytes, whole_number
 from fiar.errors import UsageError
+
+
+@dataclass(frozen=True, order=True)
+class Demand:
+    """A caller will reduce up to `max_tokens` rows of `hidden` elements.
+
+    `dtype` is a torch.dtype or its name, and is kept as the name. `source` labels the caller in
+    reports and has no effect on the plan.
+    """
+
+    hidden: int
+    max_tokens: int
+    dtype: Any = "bfloat16"
+    source: str = field(default="", compare=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "hidden", whole_number("hidden", self.hidden))
+        object.__setattr__(self, "max_tokens", whole_number("max_tokens", self.max_tokens))
+        object.__setattr__(self, "dtype", dtype_name(self.dtype))
+
+    def __str__(self) -> str:
+        return f"{self.max_tokens}x{self.hidden} {self.dtype}"
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from fiar.capacity.units import require_timeout
 from fiar.distributed import launchers, mpi, network
 from fiar.distributed.launchers import Address, LaunchedRank
 from fiar.distributed.store import StoreGroup
-from fiar.distributed.topology import locate, most_ranks_on_a_gpu
+from fiar.distributed.topology import most_ranks_on_a_gpu, read_topology
 from fiar.errors import SetupError, UsageError
 
 # Groups made for a communicator of only some of the job's ranks. One may be the default group.
@@ -86,10 +86,10 @@ def join(
     It is the default group, unless some rank has one already.
     """
     store_group = StoreGroup(store, rank, size, timeout_s)
-    with store_group.phase("fiar.init()"):
+    with store_group.propagating_errors("fiar.init()"):
         default_rank = dist.get_rank() if dist.is_initialized() else None
-        own = locate(local, timeout_s), default_rank, secrets.token_hex(8)
-        everyone = store_group.gather(own, "fiar.init()")
+        own = read_topology(local, timeout_s), default_rank, secrets.token_hex(8)
+        everyone = store_group.all_gather(own, "fiar.init()")
         topologies, default_ranks, names = zip(*everyone, strict=True)
         if len({place.machine for place in topologies}) > 1:
             network.choose_gloo_interface()
@@ -104,7 +104,7 @@ def join(
     is_default = all(number is None for number in default_ranks)
     group = None
     try:
-        with store_group.phase("the creation of the process group"):
+        with store_group.propagating_errors("the creation of the process group"):
             if is_default:
                 group = _make_default_group(libraries, rank, size, options)
             else:
@@ -166,7 +166,7 @@ def _is_default_group(store_group: StoreGroup) -> bool:
         store_group.size,
     ):
         mark = default.get_group_store().compare_set("fiar/identity", "", secrets.token_hex(8))
-    marks = store_group.gather(mark, "fiar.init()")
+    marks = store_group.all_gather(mark, "fiar.init()")
     return mark is not None and len(set(marks)) == 1
 
 

@@ -40,18 +40,18 @@ def why_peer_stores_fail(
             _call("cuCtxSynchronize")
             exported = _call("cuIpcGetMemHandle", inbox)
             handle = ctypes.string_at(exported.getPtr(), cuda.CU_IPC_HANDLE_SIZE)
-        for peer, theirs in enumerate(store_group.gather(handle, _PURPOSE)):
+        for peer, theirs in enumerate(store_group.all_gather(handle, _PURPOSE)):
             if theirs and peer != store_group.rank and topologies[peer].machine == own.machine:
                 with suppress(SetupError):
                     _store_word(theirs, store_group.rank)
                     sent_to.append(peer)
-        sent = store_group.gather(sent_to, _PURPOSE)
+        sent = store_group.all_gather(sent_to, _PURPOSE)
         if handle:
             _call("cuMemcpyDtoH", words, inbox, words.nbytes)
     lost = [
         rank for rank, peers in enumerate(sent) if store_group.rank in peers and not words[rank]
     ]
-    losses = store_group.gather(lost, _PURPOSE)
+    losses = store_group.all_gather(lost, _PURPOSE)
     if not any(losses):
         return None
     missing = {rank: f"none from {name_ranks(ranks)}" for rank, ranks in enumerate(losses) if ranks}
@@ -87,7 +87,7 @@ def require_usable_handles(
             own, problem = _export(device_index, releases), None
         except SetupError as error:
             own, problem = b"", str(error)
-        handles, problems = zip(*store_group.gather((own, problem), _PURPOSE), strict=True)
+        handles, problems = zip(*store_group.all_gather((own, problem), _PURPOSE), strict=True)
         if all(problems) and not why_not_one_host(topologies):
             return  # all ranks will pass file descriptors
         if not any(problems):
@@ -97,7 +97,7 @@ def require_usable_handles(
                     _import(handles[rank], releases)
                 except SetupError as error:
                     problem = problem or f"{error} on the handle of {topologies[rank].host}"
-            problems = tuple(store_group.gather(problem, _PURPOSE))
+            problems = tuple(store_group.all_gather(problem, _PURPOSE))
     if failed := {rank: text for rank, text in enumerate(problems) if text}:
         raise SetupError(
             f"fabric handles do not work ({describe_by_rank(failed)})",

@@ -31,7 +31,7 @@ class Board(ABC):
 def open_board(store_group: StoreGroup) -> Board:
     """All ranks call this together."""
     # Each backend that an AllReduce holds has a board of its own.
-    token = store_group.gather(secrets.token_hex(4), "the watchdog's start")[0]
+    token = store_group.all_gather(secrets.token_hex(4), "the watchdog's start")[0]
     store = store_group.store
     while isinstance(store, dist.PrefixStore):
         store = store.underlying_store  # type: ignore[assignment]
@@ -40,7 +40,7 @@ def open_board(store_group: StoreGroup) -> Board:
         if isinstance(store, dist.FileStore)
         else _StoreBoard(store_group, token)
     )
-    store_group.gather(None, "the watchdog's start")
+    store_group.all_gather(None, "the watchdog's start")
     return board
 
 

@@ -103,7 +103,7 @@ def meet(comm: Any, on_one_host: bool, timeout_s: float) -> dist.Store:
         store = network.reach_store(_hear_from_rank_0(comm, timeout_s), timeout_s)
     store_group = StoreGroup(store, comm.rank, comm.size, timeout_s)
     # MPI moves a message only while its sender is inside an MPI call.
-    store_group.gather(None, "fiar.init()", meanwhile=lambda: _are_done(sends))
+    store_group.all_gather(None, "fiar.init()", meanwhile=lambda: _are_done(sends))
     _finish(sends)
     return store
 

@@ -89,7 +89,7 @@ class StoreGroup:
     def of(cls, group: dist.ProcessGroup, timeout_s: float) -> "StoreGroup":
         return cls(group.get_group_store(), group.rank(), group.size(), timeout_s)
 
-    def gather(
+    def all_gather(
         self, value: Value, purpose: str = "set-up", meanwhile: Callable[[], object] | None = None
     ) -> list[Value]:
         """Every rank's value, in rank order. `purpose` completes 'did not reach ...'.
@@ -99,7 +99,7 @@ class StoreGroup:
         return self._round(value, None, purpose, meanwhile)
 
     @contextmanager
-    def phase(self, purpose: str) -> Iterator[None]:
+    def propagating_errors(self, purpose: str) -> Iterator[None]:
         """Propagates errors: if the body raises on any rank, StepFailed is raised on all.
 
         The body may gather. A rank that fails sends its error in whichever round comes next.
@@ -118,7 +118,7 @@ class StoreGroup:
         return StepFailed(reason, dict.fromkeys(range(self.size), reason))
 
     def require_agreement(self, settings: Mapping[str, object]) -> None:
-        everyone = self.gather({name: str(value) for name, value in settings.items()})
+        everyone = self.all_gather({name: str(value) for name, value in settings.items()})
         differences = []
         # Ranks with different versions of fiar may not even have the same settings.
         for name in dict.fromkeys(name for own in everyone for name in own):

@@ -4,6 +4,7 @@ import ctypes
 import os
 import socket
 import uuid
+from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -14,9 +15,10 @@ import pynvml
 import torch
 from cuda.bindings import driver as cuda
 
+from fiar.capacity.profile import Profile
 from fiar.distributed.deadline import STEP_GRACE_S, call_with_deadline
 from fiar.distributed.store import Process, describe_by_rank
-from fiar.errors import SetupError
+from fiar.errors import SetupError, UsageError
 
 IMEX_CHANNELS = Path("/dev/nvidia-caps-imex-channels")
 
@@ -45,7 +47,7 @@ class RankTopology:
         return self.host, self.boot_id
 
 
-def locate(device: torch.device, timeout_s: float = 600) -> RankTopology:
+def read_topology(device: torch.device, timeout_s: float = 600) -> RankTopology:
     host, (boot_id, namespace, _) = socket.gethostname(), Process.current()
     deadline_s = timeout_s + STEP_GRACE_S
     try:
@@ -199,3 +201,26 @@ def most_ranks_on_a_gpu(topologies: Sequence[RankTopology]) -> int:
 
 def _by_rank(texts: Sequence[str]) -> str:
     return describe_by_rank(dict(enumerate(texts)))
+
+
+def describe_topology(topologies: Sequence[RankTopology]) -> dict[str, Any]:
+    """As a profile stores it: without host names, so that it serves any such set of nodes."""
+    return {
+        "ranks_per_host": sorted(Counter(place.machine for place in topologies).values()),
+        "devices": sorted({place.gpu.name if place.gpu else "cpu" for place in topologies}),
+        "peer_mapped": why_no_peer_mapping(topologies) is None,
+        "multicast": why_no_multicast(topologies) is None,
+    }
+
+
+def require_topology(profile: Profile, topologies: Sequence[RankTopology], path: object) -> None:
+    differences = [
+        f"{key} {profile.topology.get(key)!r} there, {value!r} here"
+        for key, value in describe_topology(topologies).items()
+        if profile.topology.get(key) != value
+    ]
+    if differences:
+        raise UsageError(
+            f"profile {path} is from another topology ({'; '.join(differences)})",
+            remedy="Measure again with fiar bench --save-profile",
+        )

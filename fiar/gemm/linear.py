@@ -8,11 +8,11 @@ from torch.compiler import is_compiling
 from torch.nn import Parameter
 
 from fiar.gemm import kernel
-from fiar.gemm.operands import FP8Weight, Operands, read_operands
+from fiar.gemm.operands import Operands, read_operands
 from fiar.gemm.tiling import Tiling
 from fiar.gemm.tuning import Chain, choose
 from fiar.gemm.vendor import vendor_gemm
-from fiar.patterns.scaling import Quantised
+from fiar.quant import FP8Weight, Quantised
 
 
 class Gemm(NamedTuple):

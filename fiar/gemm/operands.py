@@ -6,30 +6,11 @@ import torch
 from torch import Tensor
 
 from fiar.errors import UsageError
-from fiar.patterns.fp8_group import FP8Group
-from fiar.patterns.fp8_per_token import FP8PerToken
-from fiar.patterns.fp8_static import FP8Static
 from fiar.patterns.operand import DTYPES, require_tensor
-from fiar.patterns.scaling import FP8, Quantised
+from fiar.patterns.scaling import FP8
+from fiar.quant import FP8Group, FP8PerToken, FP8Quantiser, FP8Static, FP8Weight, Quantised
 
 SCALE_BLOCK = 128
-FP8Quantiser = FP8Static | FP8PerToken | FP8Group
-
-
-class FP8Weight(NamedTuple):
-    """A linear layer's weight in FP8, which stands for `values * scales`.
-
-    Arguments:
-        values: [n, k] in float8_e4m3fn.
-        scales: float32. One for the tensor; [n] or [n, 1] for each output channel; or
-            [ceil(n / 128), ceil(k / 128)] for blocks of 128 x 128.
-        quantiser: what quantises activations that are not yet in FP8. By default FP8Group(128)
-            under block scales, and FP8PerToken() under the others.
-    """
-
-    values: Tensor
-    scales: Tensor
-    quantiser: FP8Quantiser | None = None
 
 
 class Operands(NamedTuple):

@@ -15,19 +15,18 @@ from typing import Any, NamedTuple
 
 from fiar.errors import SetupError
 from fiar.kernels.cache import cached_library
-from fiar.kernels.compiler import compile_library
-from fiar.kernels.toolchain import cuda_runtime_flags, find_cuda_home, find_cxx, native_cpu_flags
+from fiar.kernels.toolchain import (
+    compile_library,
+    cuda_runtime_flags,
+    find_cuda_home,
+    find_cxx,
+    native_cpu_flags,
+)
 
 SOURCES = Path(__file__).parent
 # No fused multiply-add: a row must round alike in every loop that the compiler makes of it.
 HOST_FLAGS = ("-O3", "-ffp-contract=off", "-fno-math-errno")
 _ELEMENTS = {"bfloat16": "__nv_bfloat16", "float16": "__half", "float32": "float"}
-
-
-class Functor(NamedTuple):
-    header: str  # in gpu/steps
-    name: str
-    words: int  # its fields, which the build checks
 
 
 class Variant(NamedTuple):
@@ -36,21 +35,21 @@ class Variant(NamedTuple):
     world_size: int
     capability: tuple[int, int]
     dtype: str
-    functors: tuple[Functor, ...]  # the prologue, the epilogue, and any quantiser
+    functors: tuple[tuple[str, int], ...]  # of each step: its name, and its number of fields
     simulated_wire_ns: int = 0
 
     def source(self) -> str:
-        steps = ", ".join([*(f"{each.name}<T>" for each in self.functors), "NoQuantiser"][:3])
+        steps = ", ".join([*(f"{name}<T>" for name, _ in self.functors), "NoQuantiser"][:3])
         lines = [
             f"#define FIAR_WORLD_SIZE {self.world_size}",
             f"#define FIAR_SIMULATED_WIRE_NS {self.simulated_wire_ns}",
             '#include "gpu/kernel.cuh"',
-            *(f'#include "gpu/steps/{each.header}"' for each in self.functors),
+            *(f'#include "{header}"' for header in read_sources(["gpu/steps/*.cuh"])),
             f"using namespace fiar; using T = {_ELEMENTS[self.dtype]};",
             *(
-                f"static_assert(sizeof({each.name}<T>) == 8 * {each.words}, "
+                f"static_assert(sizeof({name}<T>) == 8 * {fields}, "
                 '"the functor needs a field for each operand and constant");'
-                for each in self.functors
+                for name, fields in self.functors
             ),
             'extern "C" const void* fiar_kernel(bool twoshot, bool many_rows) {',
             f"return find_kernel<T, {steps}>(twoshot, many_rows); }}",

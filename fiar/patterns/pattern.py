@@ -8,10 +8,23 @@ import torch
 from torch import Tensor
 
 from fiar.errors import UsageError
+from fiar.patterns.all_gather import Joined, Shard
+from fiar.patterns.hyper_connection import HyperConnection
+from fiar.patterns.moe_finalize import MoEFinalize
 from fiar.patterns.operand import Operand, Shape
 from fiar.patterns.plain import Input, Sum
+from fiar.patterns.reduce_scatter import Shares
 from fiar.patterns.rmsnorm import RmsNorm
-from fiar.patterns.step import STEPS, Epilogue, Prologue, Quantiser, Step
+from fiar.patterns.step import Epilogue, Prologue, Quantiser, Step
+from fiar.quant import MXFP8, NVFP4, FP8Group, FP8PerToken, FP8Static
+
+_PROLOGUES = (MoEFinalize,)  # besides a plain tensor
+_EPILOGUES = (HyperConnection, Sum, RmsNorm)
+_QUANTISERS = (FP8Group, FP8PerToken, FP8Static, MXFP8, NVFP4)
+STEPS: dict[str, Any] = {
+    step.name: step
+    for step in (Input, Shares, Shard, Joined, *_PROLOGUES, *_EPILOGUES, *_QUANTISERS)
+}
 
 
 class Pattern(NamedTuple):
@@ -78,25 +91,18 @@ class Pattern(NamedTuple):
 
 def pattern_names() -> list[str]:
     """An epilogue, or a quantiser with the norm before it; each alone and after each prologue."""
-    lasts = [name for kind in (Epilogue, Quantiser) for name in _names(kind)]
-    firsts = [name for name in _names(Prologue) if name != Input.name]
-    return [*lasts, *(f"{first}+{last}" for first in firsts for last in lasts)]
+    lasts = [step.name for step in (*_EPILOGUES, *_QUANTISERS)]
+    return [*lasts, *(f"{first.name}+{last}" for first in _PROLOGUES for last in lasts)]
 
 
 def half_names() -> list[str]:
     """The patterns of reduce-scatter and of all-gather."""
-    lasts = [Sum.name, RmsNorm.name, *_names(Quantiser)]
-    return [*(f"scatter+{last}" for last in lasts), "shard+gather"]
+    return [*(f"scatter+{last.name}" for last in (Sum, RmsNorm, *_QUANTISERS)), "shard+gather"]
 
 
 def require_pattern_name(name: str) -> None:
     if name not in pattern_names():
         raise UsageError(f"pattern must be one of {', '.join(pattern_names())}, not {name!r:.60}")
-
-
-def _names(kind: type) -> list[str]:
-    steps = (step for step in STEPS.values() if step.collective == "all_reduce")
-    return [step.name for step in steps if issubclass(step, kind)]
 
 
 def example_pattern(name: str, shape: Shape, device: torch.device, seed: int = 0) -> Pattern:

@@ -1,7 +1,6 @@
 """What the quantisers share: e4m3, groups of a row, and the layouts of their scales."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,15 +12,6 @@ from fiar.patterns.operand import Operand, Shape
 
 FP8, FP8_MAX = torch.float8_e4m3fn, 448.0
 _NAN_EXPONENT = 255
-
-
-class Quantised(NamedTuple):
-    """Quantised activations. As `out=`, any of these may be None, and is then allocated."""
-
-    values: Tensor
-    scales: Tensor  # for FP8Static, the scale that it was given
-    residual: Tensor | None = None
-    norm: Tensor | None = None
 
 
 def fp8_values(shape: Shape) -> Operand:

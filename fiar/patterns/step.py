@@ -9,7 +9,6 @@ from torch import Tensor
 from fiar.patterns.operand import Operand, Shape
 
 COLLECTIVES = ("all_reduce", "reduce_scatter", "all_gather")
-STEPS: dict[str, type["Step"]] = {}
 # Normally distributed fp32 values of the given size.
 Draw = Callable[..., Tensor]
 
@@ -17,17 +16,13 @@ Draw = Callable[..., Tensor]
 class Step(ABC):
     """A frozen dataclass that holds its inputs and options.
 
-    Its CUDA functor has the class's name, and is in kernels/gpu/steps under the file's name. The
-    functor's fields are `operands`, and then `constants`, 8 bytes each.
+    Its CUDA functor, in kernels/gpu/steps, has the class's name. The functor's fields are
+    `operands`, and then `constants`, 8 bytes each.
     """
 
     name: ClassVar[str]
     collective: ClassVar[str] = "all_reduce"  # a call's is that of its prologue
     reduces_rows: ClassVar[bool] = False  # its functor needs a whole row in one cluster
-
-    def __init_subclass__(cls) -> None:
-        if "name" in vars(cls):
-            STEPS[cls.name] = cls
 
     @classmethod
     @abstractmethod

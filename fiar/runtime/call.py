@@ -20,10 +20,10 @@ from fiar.patterns.reduce_scatter import Shares
 from fiar.runtime.signature import Signature, dense_copy
 
 
-class Call:
+class PreparedCall:
     """All that is fixed for calls of one variant of a pattern.
 
-    If the backend does not fuse it, one step runs as its reference, around a simpler Call.
+    If the backend does not fuse it, one step runs as its reference, around a simpler PreparedCall.
     """
 
     def __init__(
@@ -41,7 +41,7 @@ class Call:
         self.signature = Signature(pattern, collective.device)
         self.backend, self._collective = backend, collective
         self._invariant = backend.exact if backend and route.launches else invariant
-        self._simpler: Call | None = None
+        self._simpler: PreparedCall | None = None
         self._padding = 0
         self._kernels: list[Kernel] = []
         if backend and route.launches:
@@ -92,7 +92,7 @@ class Call:
             for kernel in self._kernels:
                 _require_taken(kernel.launch(*self.signature.inputs_of(pattern), *outputs, None))
         elif isinstance(prologue, Shard):
-            _deliver(epilogue.reference(self._collective.gather(prologue.x), True), outputs)
+            _deliver(epilogue.reference(self._collective.all_gather(prologue.x), True), outputs)
         elif not isinstance(prologue, Input | Shares):
             self._simply(pattern._replace(prologue=Input(prologue.reference())), outputs)
         elif quantiser:
@@ -113,7 +113,7 @@ class Call:
 
     def _simply(self, pattern: Pattern, outputs: Sequence[Any] = ()) -> list[Any]:
         if self._simpler is None:
-            self._simpler = Call(
+            self._simpler = PreparedCall(
                 pattern, self.route, self.backend, self._collective, self._invariant
             )
         outputs = self._simpler.signature.complete(outputs)

@@ -11,14 +11,13 @@ from fiar.gemm.linear import Gemm, multiply, tiling_for
 from fiar.gemm.operands import Operands, quantiser_for, read_operands, require_fit
 from fiar.gemm.tuning import Chain, Vendor
 from fiar.gemm.vendor import batch_invariant_gemm, vendor_gemm
-from fiar.patterns.fp8_static import FP8Static
 from fiar.patterns.pattern import Pattern
 from fiar.patterns.plain import Input, Product
 from fiar.patterns.rmsnorm import RmsNorm
-from fiar.patterns.scaling import Quantised
+from fiar.quant import FP8Static, Quantised
 from fiar.runtime.runner import Runner
 from fiar.runtime.signature import refuse_gradients
-from fiar.runtime.wrappers import refuse_dtensor
+from fiar.runtime.tensors import refuse_dtensor
 
 
 class Gemms:

@@ -6,12 +6,12 @@ import torch
 from torch import Tensor
 
 from fiar.gemm.linear import Gemm
-from fiar.gemm.operands import FP8Weight, quantiser_for, read_operands, require_fit
+from fiar.gemm.operands import quantiser_for, read_operands, require_fit
 from fiar.patterns.pattern import Pattern
 from fiar.patterns.rmsnorm import RmsNorm
-from fiar.patterns.scaling import Quantised
+from fiar.quant import FP8Weight, Quantised
 from fiar.runtime import ops as library
-from fiar.runtime.recipe import rebuild, take_apart
+from fiar.runtime.ops import rebuild, take_apart
 from fiar.runtime.signature import refuse_gradients
 from fiar.runtime.tracing import prepare
 

@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_map_only
 
 from fiar.runtime.linear_op import NORM_THEN_LINEAR
 from fiar.runtime.ops import ALL_REDUCE, ANY_PATTERN, FUSED
-from fiar.runtime.overlap import views_overlap
+from fiar.runtime.tensors import views_overlap
 
 
 @torch.compiler.allow_in_graph

@@ -1,5 +1,7 @@
 """Defines torch.ops.fiar. A graph can hold only plain values, so it names its AllReduce."""
 
+import ast
+import functools
 import itertools
 import weakref
 from collections.abc import Callable
@@ -9,12 +11,13 @@ import torch
 from torch import Tensor
 
 from fiar.errors import UsageError
+from fiar.patterns.pattern import STEPS, Pattern
 from fiar.patterns.scaling import FP8
-from fiar.runtime.recipe import rebuild
 
 _LIBRARY = torch.library.Library("fiar", "DEF")
 _by_name: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
 _serial_numbers = itertools.count()
+_literal = functools.cache(ast.literal_eval)
 
 
 def register(all_reduce: object) -> str:
@@ -31,6 +34,36 @@ def find(name: str) -> Any:
         raise UsageError(
             f"no AllReduce has the name {name!r}. Keep the object for as long as its graphs run"
         ) from None
+
+
+def take_apart(pattern: Pattern) -> tuple[list[Tensor], list[float], str]:
+    """As an operator takes it: tensors, numbers, and a recipe for the rest. Dynamo traces this."""
+    tensors, numbers, words = [], [], [str(pattern.keeps_norm)]
+    for step in pattern.steps:
+        words.append(f"; {step.name}")
+        for field in step.__match_args__:  # type: ignore[attr-defined]
+            value = getattr(step, field)
+            if isinstance(value, Tensor):
+                tensors.append(value)
+                words.append(" tensor")
+            elif isinstance(value, float):
+                numbers.append(value)
+                words.append(" number")
+            else:
+                words.append(f" '{value}'" if isinstance(value, str) else f" {value}")
+    return tensors, numbers, "".join(words)
+
+
+def rebuild(tensors: list[Tensor], numbers: list[float], recipe: str) -> Pattern:
+    sources: dict[str, Any] = {"tensor": iter(tensors), "number": iter(numbers)}
+    keeps_norm, *texts = recipe.split("; ")
+    steps: list[Any] = [
+        STEPS[name](
+            *(next(sources[each]) if each in sources else _literal(each) for each in fields)
+        )
+        for name, *fields in map(str.split, texts)
+    ]
+    return Pattern(*steps)._replace(keeps_norm=_literal(keeps_norm))
 
 
 def _all_reduce(x: Tensor, name: str) -> Tensor:

@@ -18,8 +18,8 @@ from fiar.capacity.route import ROUTE_KINDS
 from fiar.errors import FiarError, PeerError, UsageError
 from fiar.patterns.pattern import Pattern
 from fiar.patterns.step import COLLECTIVES
-from fiar.runtime.call import Call
-from fiar.runtime.wrappers import is_wrapper, unwrap
+from fiar.runtime.call import PreparedCall
+from fiar.runtime.tensors import is_wrapper, unwrap
 
 _MAX_CACHED_CALLS = 4096
 _REMEDY = "Create a new AllReduce on every rank"
@@ -27,20 +27,20 @@ _RUNNERS: "weakref.WeakSet[Runner]" = weakref.WeakSet()
 
 
 class Runner:
-    """`prepare` makes a pattern's Call, `release` frees the workspaces, and `before_call`, if there
-    is one, sees each call before it is sent. `streams` hears of each afterwards."""
+    """`prepare` makes a pattern's PreparedCall, and `release` frees the workspaces. `before_call`
+    sees each call before it is sent, and `streams` is told of it afterwards."""
 
     def __init__(
         self,
-        prepare: Callable[[Pattern], Call],
+        prepare: Callable[[Pattern], PreparedCall],
         release: Callable[[], None],
-        before_call: Callable[[Call], None] | None = None,
+        before_call: Callable[[PreparedCall], None] | None = None,
         streams: StreamOrder | None = None,
     ) -> None:
         self._prepare, self._before_call, self._streams = prepare, before_call, streams
         self._release: Callable[[], None] | None = release
         # Emptied on close, failure and fork, so a hit needs no check for any of them.
-        self.calls: dict[Hashable, Call] = {}
+        self.calls: dict[Hashable, PreparedCall] = {}
         self.counts = dict.fromkeys(product(COLLECTIVES, ROUTE_KINDS), 0)
         self.closed = False
         self.failure: PeerError | None = None
@@ -62,7 +62,7 @@ class Runner:
 
     def attempt(
         self,
-        call: Call,
+        call: PreparedCall,
         arguments: tuple[Any, ...],
         written: Sequence[Tensor],
         pattern: Pattern | None = None,
@@ -144,7 +144,7 @@ class Runner:
                 remedy=self.failure.remedy,
             )
 
-    def look_up(self, pattern: Pattern, key: Hashable = None) -> Call:
+    def look_up(self, pattern: Pattern, key: Hashable = None) -> PreparedCall:
         try:
             call = self.calls[pattern.variant]
         except (KeyError, TypeError, RuntimeError):  # the last two are for bad operands
@@ -160,7 +160,7 @@ class Runner:
             self.calls[key] = call
         return call
 
-    def _begin_sending(self, call: Call) -> None:
+    def _begin_sending(self, call: PreparedCall) -> None:
         self._may_have_sent = True
         if self._before_call:
             self._before_call(call)
@@ -175,7 +175,7 @@ def _read_prefetch(given: object) -> Tensor | None:
     return None if is_odd or tensor.is_quantized else tensor
 
 
-def _try_shortcut(call: Call, arguments: tuple[Any, ...]) -> bool:
+def _try_shortcut(call: PreparedCall, arguments: tuple[Any, ...]) -> bool:
     if call.shortcut is None:
         return False
     for each in arguments:  # DLPack hides a negation and a wrapper, and takes any array

@@ -214,7 +214,7 @@ class Selector:
         """Why peer access is off or broken. All ranks get the same answer."""
         context = self._context
         is_named = self._settings.backend in BACKENDS  # which overrides the variables
-        reasons = context.store_group.gather(None if is_named else why_p2p_is_off(os.environ))
+        reasons = context.store_group.all_gather(None if is_named else why_p2p_is_off(os.environ))
         if reason := next(filter(None, reasons), None):
             return reason
         probe = partial(

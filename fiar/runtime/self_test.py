@@ -15,7 +15,7 @@ from fiar.patterns.operand import Shape
 from fiar.patterns.pattern import Pattern
 from fiar.patterns.plain import Input, Sum
 from fiar.patterns.rmsnorm import RmsNorm
-from fiar.runtime.call import Call
+from fiar.runtime.call import PreparedCall
 
 _MANY_TOKENS = 300  # more rows of a wide model than a GPU holds at once, which takes other kernels
 
@@ -53,8 +53,8 @@ def _try(backend: Backend, collective: Collective, shape: Shape, route: Route) -
     norm = RmsNorm(x.new_full((shape.hidden,), 2.0), residual)
     # Another input for the second call, so that stale data shows.
     patterns = Pattern(Input(x), Sum()), Pattern(Input(-x), norm)
-    calls = [Call(pattern, route, backend, collective, False) for pattern in patterns]
-    store_group.gather(None, "the self-test")  # some kernels wait for their peers without limit
+    calls = [PreparedCall(pattern, route, backend, collective, False) for pattern in patterns]
+    store_group.all_gather(None, "the self-test")  # some kernels wait for their peers without limit
     calls[0].run(patterns[0], [total])
     calls[1].run(patterns[1], [normed, residual_out])
     backend.check(wait=True)

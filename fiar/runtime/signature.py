@@ -13,8 +13,9 @@ from fiar.capacity.layouts import VECTOR_BYTES
 from fiar.errors import UsageError
 from fiar.patterns.operand import ANY_LENGTH, Operand, require_tensor
 from fiar.patterns.pattern import Pattern
-from fiar.runtime.overlap import overlap, overlaps_itself
-from fiar.runtime.wrappers import PLAIN_TYPES, unwrap
+from fiar.runtime.tensors import overlap, overlaps_itself, unwrap
+
+_PLAIN_TYPES = frozenset((Tensor, torch.nn.Parameter))
 
 
 class Signature:
@@ -48,7 +49,7 @@ class Signature:
         for operand, given in zip(self._operands, arguments, strict=True):
             if operand.size is None or (given is None and operand.is_optional):
                 continue
-            tensor = given if type(given) in PLAIN_TYPES else unwrap(operand.name, given)
+            tensor = given if type(given) in _PLAIN_TYPES else unwrap(operand.name, given)
             if not (
                 isinstance(tensor, Tensor)
                 and tensor.dtype is operand.dtype

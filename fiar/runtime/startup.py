@@ -71,7 +71,7 @@ def run_step(
         # The others name this rank when its status does not come.
         raise StepHung(f"{purpose} did not end within {deadline_s:g} s", remedy=_REMEDY)
     try:
-        with context.store_group.phase(purpose):
+        with context.store_group.propagating_errors(purpose):
             return outcome.result()
     except StepFailed as failure:
         if not is_build:
@@ -93,7 +93,7 @@ def run_trial(
 
 def _require_working_devices(context: BackendContext, purpose: str, failure: StepFailed) -> None:
     try:
-        with context.store_group.phase(f"the end of {purpose}"):
+        with context.store_group.propagating_errors(f"the end of {purpose}"):
             try:
                 call_with_deadline(partial(_drain, context.device), _DRAIN_S)
             except TimeoutError:

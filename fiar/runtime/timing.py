@@ -23,7 +23,7 @@ from fiar.errors import SetupError
 from fiar.patterns.pattern import Pattern
 from fiar.patterns.plain import Input, Sum
 from fiar.patterns.rmsnorm import RmsNorm
-from fiar.runtime.call import Call
+from fiar.runtime.call import PreparedCall
 from fiar.runtime.routing_table import Times
 
 _SIZES = 6
@@ -73,7 +73,7 @@ def is_meaningful(context: BackendContext) -> bool:
     """Not where ranks take turns on a GPU or a core. All ranks call this together."""
     if most_ranks_on_a_gpu(context.topologies) > 1:
         return False
-    affinities = context.store_group.gather(os.sched_getaffinity(0))
+    affinities = context.store_group.all_gather(os.sched_getaffinity(0))
     machines = [place.machine for place in context.topologies]
     cores = {(m, core) for m, own in zip(machines, affinities, strict=True) for core in own}
     owners = [machine for machine, _ in cores]
@@ -93,7 +93,7 @@ def measure(context: BackendContext, backend: Backend | None, collective: Collec
             for call, _ in candidates.values():
                 call()
             torch.cuda.synchronize(context.device)
-        context.store_group.gather(
+        context.store_group.all_gather(
             None, "the timing"
         )  # some kernels wait for their peers without limit
         rough_s = _slowest(
@@ -136,7 +136,7 @@ def _calls(
         x = torch.zeros_like(residual)  # apart, since an engine may register it with its peers
         for norm, written in (RmsNorm(weight, residual), outputs), (None, outputs[:1]):
             pattern = Pattern(Input(x), norm or Sum())
-            call = _blaming(partial(Call, pattern, route, backend, collective, False))
+            call = _blaming(partial(PreparedCall, pattern, route, backend, collective, False))
             run = partial(call.run, pattern, written)
             if backend:
                 candidate = _Candidate(partial(_blaming, run), nullcontext)
@@ -187,5 +187,6 @@ def _time_s(align: Run, run: Run, on_gpu: bool) -> float:
 
 def _slowest(context: BackendContext, times_s: list[float]) -> list[float]:
     return [
-        max(ranks) for ranks in zip(*context.store_group.gather(times_s, "the timing"), strict=True)
+        max(ranks)
+        for ranks in zip(*context.store_group.all_gather(times_s, "the timing"), strict=True)
     ]

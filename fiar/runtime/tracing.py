@@ -10,10 +10,9 @@ from torch import Tensor
 from fiar.errors import UsageError
 from fiar.patterns.pattern import Pattern
 from fiar.patterns.scaling import FP8
-from fiar.runtime.ops import ALL_REDUCE, ANY_PATTERN, FUSED
-from fiar.runtime.recipe import take_apart
+from fiar.runtime.ops import ALL_REDUCE, ANY_PATTERN, FUSED, take_apart
 from fiar.runtime.signature import refuse_gradients
-from fiar.runtime.wrappers import refuse_dtensor
+from fiar.runtime.tensors import refuse_dtensor
 
 
 def all_reduce(name: str, x: Tensor, out: Tensor | None) -> Tensor:

@@ -34,7 +34,7 @@ class Attachment:
         """Each node reads its own environment, so some may lack the plugin. This names them."""
         try:
             self._store_group = StoreGroup.of(self.group.cpu_group, ROLL_CALL_S)
-            self._store_group.gather(None)
+            self._store_group.all_gather(None)
         except RanksMissing as error:
             name = self.engine.name.upper()
             raise SetupError(
@@ -58,7 +58,9 @@ class Attachment:
         """By the user's flag, or because the engine's `custom` one found the GPUs unfit. Its
         verdict can differ by rank, so all ranks call this together."""
         has_declined = custom is not None and custom.disabled
-        everyone = self._store_group.gather((socket.gethostname(), is_switched_off, has_declined))
+        everyone = self._store_group.all_gather(
+            (socket.gethostname(), is_switched_off, has_declined)
+        )
         hosts, switched_off, declined = zip(*everyone, strict=True)
         could_serve = len(set(hosts)) == 1 and len(hosts) in _CUSTOM_ALL_REDUCE_SIZES
         return any(switched_off) or (could_serve and any(declined))

@@ -26,7 +26,7 @@ def sit(function, ranks=(0, 1, 2), size=3, timeout_s=60, store=None):
 def test_rounds_leave_no_keys_behind():
     store = dist.HashStore()
     seen = sit(
-        lambda store_group: [store_group.gather((n, store_group.rank)) for n in range(20)],
+        lambda store_group: [store_group.all_gather((n, store_group.rank)) for n in range(20)],
         store=store,
     )
     assert seen == [[[(n, 0), (n, 1), (n, 2)] for n in range(20)]] * 3
@@ -35,19 +35,19 @@ def test_rounds_leave_no_keys_behind():
 
 def test_a_veto_in_mid_phase_reaches_all_and_leaves_them_in_step():
     def member(store_group):
-        with pytest.raises(SetupError) as veto, store_group.phase("the allocation"):
-            store_group.gather(None)
+        with pytest.raises(SetupError) as veto, store_group.propagating_errors("the allocation"):
+            store_group.all_gather(None)
             if store_group.rank == 1:
                 raise MemoryError("none left")
-            store_group.gather(None)
-            store_group.gather(None)
-        return str(veto.value), store_group.gather(store_group.rank)
+            store_group.all_gather(None)
+            store_group.all_gather(None)
+        return str(veto.value), store_group.all_gather(store_group.rank)
 
     assert sit(member) == [("rank 1: MemoryError: none left", [0, 1, 2])] * 3
 
 
 def test_a_latecomer_gets_the_verdict_that_the_others_got():
-    store, vote = dist.HashStore(), lambda store_group: store_group.gather(None, "the vote")
+    store, vote = dist.HashStore(), lambda store_group: store_group.all_gather(None, "the vote")
     errors = sit(vote, [0], timeout_s=0.2, store=store) + sit(vote, [1, 2], store=store)
     assert {str(error) for error in errors} == {
         "ranks 1, 2 did not reach the vote within 0.2 s. Read the log there, and restart every rank"
@@ -58,10 +58,10 @@ def test_a_latecomer_gets_the_verdict_that_the_others_got():
 def test_an_abandoned_council_does_not_wait_again():
     store_group = StoreGroup(dist.HashStore(), 1, 2, 0.1)
     with pytest.raises(RanksMissing) as first:
-        store_group.gather(None)
+        store_group.all_gather(None)
     store_group.timeout_s = 1e6
     with pytest.raises(RanksMissing) as second:
-        store_group.gather(None)
+        store_group.all_gather(None)
     assert second.value is first.value
 
 

@@ -114,7 +114,7 @@ def test_workers_that_each_see_only_device_0_are_told_apart_by_uuid():
             mock.patch.object(topology, "_has_multicast", return_value=True),
             driver(Card("GPU-a", clique=1), Card("GPU-b", clique=2)),
         ):
-            return topology.locate(torch.device("cuda", 0))
+            return topology.read_topology(torch.device("cuda", 0))
 
     topologies = [worker("b"), worker("a")]
     assert [place.gpu.nvlink_domain[-1] for place in topologies] == ["2", "1"]
@@ -144,7 +144,7 @@ def test_without_nvml_or_unknown_to_it_a_gpu_has_no_links():
 
 
 def test_shared_memory_needs_one_machine_and_one_pid_namespace():
-    here = topology.locate(torch.device("cpu"))
+    here = topology.read_topology(torch.device("cpu"))
     assert topology.why_no_shared_memory([here, here]) is None
     assert "several hosts" in topology.why_no_shared_memory([here, replace(here, boot_id="other")])
     assert "containers" in topology.why_no_shared_memory([here, replace(here, pid_namespace="x")])

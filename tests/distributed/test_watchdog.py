@@ -24,7 +24,7 @@ TIMEOUT_S = 2
 
 def watch(store, rank, size):
     store_group = StoreGroup(store, rank, size, 120)
-    store_group.gather(None)
+    store_group.all_gather(None)
     store_group.timeout_s = TIMEOUT_S
     return Watchdog(store_group)
 
@@ -102,7 +102,7 @@ def test_a_hiccup_of_the_store_stops_nothing_and_the_watch_goes_on():
 
     def rank(group):
         store_group = StoreGroup(group.get_group_store(), group.rank(), 2, 120)
-        store_group.gather(None)
+        store_group.all_gather(None)
         store_group.store, store_group.timeout_s = Breakable(store_group.store, outage), TIMEOUT_S
         return Watchdog(store_group)
 
@@ -170,12 +170,12 @@ def test_losing_the_store_with_rank_0_is_a_fault_unless_it_had_closed(closes, bl
 
 def vote_after_rank_0_is_lost(group, number):
     store_group = StoreGroup(tcp_store(group), group.rank(), 2, 120)
-    store_group.gather(None)
+    store_group.all_gather(None)
     if group.rank() == 0:
         os.kill(os.getpid(), number)
     store_group.timeout_s = TIMEOUT_S
     with pytest.raises(fiar.SetupError, match="rank 0") as failure:
-        store_group.gather(None)
+        store_group.all_gather(None)
     return failure.value.ranks
 
 

@@ -10,8 +10,7 @@ from fiar.backends.cuda_variants import load_kernels, variant_of
 from fiar.bench.pattern_cases import PatternCase
 from fiar.bench.solo_workspaces import FiarSolo
 from fiar.distributed.deadline import poll
-from fiar.kernels.compiler import compile_library
-from fiar.kernels.toolchain import find_cuda_home
+from fiar.kernels.toolchain import compile_library, find_cuda_home
 from fiar.patterns.operand import Shape
 from fiar.runtime.signature import Signature
 

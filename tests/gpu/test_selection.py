@@ -8,9 +8,8 @@ import torch
 
 import fiar
 from fiar.capacity.profile import Profile, Tuning, save_profile
-from fiar.distributed.profile import describe_topology
 from fiar.distributed.store import StoreGroup
-from fiar.distributed.topology import locate
+from fiar.distributed.topology import describe_topology, read_topology
 from fiar.runtime import startup as steps
 from fiar.runtime import timing
 from tests.support.ranks import run_ranks
@@ -73,7 +72,7 @@ def test_the_clock_sees_the_gpus_time_and_not_the_hosts():
 
 def two_backends(group, folder):
     device, path = torch.device("cuda", torch.cuda.current_device()), folder / str(group.rank())
-    topology = describe_topology(StoreGroup.of(group, 60).gather(locate(device)))
+    topology = describe_topology(StoreGroup.of(group, 60).all_gather(read_topology(device)))
     save_profile(Profile(topology, (Tuning("trtllm", None, 8 * 2 * HIDDEN), Tuning("cuda"))), path)
     with fiar.AllReduce(group, DEMAND, profile=path) as ar:
         asked = (8, "norm"), (9, "norm"), (8, "fp8"), (8, "fp8-group")

@@ -21,8 +21,7 @@ from fiar.capacity import CudaLayout
 from fiar.distributed.deadline import poll
 from fiar.kernels import loader, toolchain
 from fiar.kernels.cache import cached_library
-from fiar.kernels.compiler import compile_library
-from fiar.kernels.toolchain import find_cuda_home
+from fiar.kernels.toolchain import compile_library, find_cuda_home
 from fiar.patterns.operand import Shape
 from fiar.patterns.pattern import example_pattern, pattern_names
 
@@ -141,7 +140,7 @@ def test_a_terminated_build_leaves_no_compiler_and_no_folder(tmp_path):
         "-c",
         f"sleep 60 & echo $! >{tmp_path}/new; mv {tmp_path}/new {tmp_path}/pid; wait",
     ]
-    program = f"import fiar.kernels.compiler as c; c.compile_library({compiler}, {{}}, 'it')"
+    program = f"import fiar.kernels.toolchain as c; c.compile_library({compiler}, {{}}, 'it')"
     env = os.environ | {"TMPDIR": str(folder)}
     with subprocess.Popen([sys.executable, "-c", program], env=env) as builder:
         assert any((tmp_path / "pid").exists() for _ in poll(60))

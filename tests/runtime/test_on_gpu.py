@@ -10,7 +10,7 @@ import torch
 import fiar
 from fiar.distributed import fabric
 from fiar.distributed.store import StoreGroup
-from fiar.distributed.topology import locate
+from fiar.distributed.topology import read_topology
 from fiar.runtime import timing
 from tests.support.ranks import run_ranks
 
@@ -25,7 +25,7 @@ def peer_stores(group):
     device = torch.device("cuda", torch.cuda.current_device())
     torch.zeros(1, device=device)
     store_group, real, stored = StoreGroup.of(group, 60), fabric._store_word, []
-    topologies = store_group.gather(locate(device))
+    topologies = store_group.all_gather(read_topology(device))
     fabric.require_usable_handles(store_group, topologies, device.index)
     with mock.patch.object(fabric, "_store_word", store_word):
         sound = fabric.why_peer_stores_fail(store_group, topologies, device)

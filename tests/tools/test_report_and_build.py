@@ -86,7 +86,7 @@ def time_an_a100_alone(group, path):
     refusal = partial(pytest.raises, UsageError, match="capability 9.0")
     with (
         mock.patch("torch.cuda.get_device_capability", return_value=(8, 0)),
-        mock.patch.object(job, "locate", return_value=job.locate(CPU)),
+        mock.patch.object(job, "read_topology", return_value=job.read_topology(CPU)),
     ):
         with refusal():
             acceptance.run_report(

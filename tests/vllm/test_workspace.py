@@ -139,11 +139,10 @@ def test_each_pipeline_stage_sums_over_its_own_group(host):
 
 def write_profile(rank, path, tunings):
     from fiar.capacity.profile import Profile, Tuning, save_profile
-    from fiar.distributed.profile import describe_topology
-    from fiar.distributed.topology import locate
+    from fiar.distributed.topology import describe_topology, read_topology
 
     group, topologies = calls.tp_group(), [None, None]
-    torch.distributed.all_gather_object(topologies, locate(group.device), group.cpu_group)
+    torch.distributed.all_gather_object(topologies, read_topology(group.device), group.cpu_group)
     save_profile(Profile(describe_topology(topologies), tuple(Tuning(*t) for t in tunings)), path)
 
 

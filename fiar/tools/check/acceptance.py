@@ -42,7 +42,7 @@ def run_report(
     store_group = StoreGroup.of(group, sweep.timeout_s)
     report: dict[str, Any] = {"format": FORMAT, "version": VERSION, "ok": False}
     try:
-        with store_group.phase("the report's file"):
+        with store_group.propagating_errors("the report's file"):
             if store_group.rank == 0:  # other hosts need not have the folder
                 require_writable(path)
     except StepFailed as veto:

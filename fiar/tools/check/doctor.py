@@ -16,7 +16,7 @@ from fiar.capacity import Demand, auto_order
 from fiar.capacity.backend_order import why_p2p_is_off
 from fiar.distributed import launchers
 from fiar.distributed.store import StepFailed, StoreGroup, describe_by_rank
-from fiar.distributed.topology import RankTopology, locate
+from fiar.distributed.topology import RankTopology, read_topology
 from fiar.errors import SetupError
 from fiar.runtime.selector import why_not_after
 from fiar.serving.fit import check_engines
@@ -49,7 +49,9 @@ def diagnose(
 ) -> dict[str, Any]:
     """The same report on every rank."""
     store_group = StoreGroup.of(group, timeout_s)
-    everyone = store_group.gather((locate(device, timeout_s), installed_versions()), "fiar doctor")
+    everyone = store_group.all_gather(
+        (read_topology(device, timeout_s), installed_versions()), "fiar doctor"
+    )
     verdicts: dict[str, dict[str, Any]] = {}
     failed = None
     # The kernel with a deadline goes first, so that a broken link does not wedge the GPU.
@@ -65,7 +67,9 @@ def diagnose(
         failed = failed or (name if verdicts[name]["failed_self_test"] else None)
     usable = {name for name in verdicts if verdicts[name]["usable"]}
     has_gpus = everyone[0][0].gpu is not None
-    p2p_off = next(filter(None, store_group.gather(has_gpus and why_p2p_is_off(os.environ))), None)
+    p2p_off = next(
+        filter(None, store_group.all_gather(has_gpus and why_p2p_is_off(os.environ))), None
+    )
     order = [*(() if p2p_off else auto_order(has_gpus)), "collective"]
     auto = next((name for name in order if name in usable or name not in backends), None)
     launch = launchers.detect()
@@ -73,7 +77,7 @@ def diagnose(
         "launcher": launch.launcher if launch else None,
         "ranks": [_describe_rank(rank, *each) for rank, each in enumerate(everyone)],
         "disagreements": find_disagreements([versions for _, versions in everyone]),
-        "engines": store_group.gather(_describe_engines() if store_group.rank == 0 else [])[0],
+        "engines": store_group.all_gather(_describe_engines() if store_group.rank == 0 else [])[0],
         "backends": [verdicts[name] for name in backends],
         "p2p_off": p2p_off,
         "auto": auto if auto in usable else None,
@@ -88,7 +92,7 @@ def _try_backend(
             AllReduce(
                 group, [_TRIAL], device=device, backend=name, timeout_s=store_group.timeout_s
             ) as ar,
-            store_group.phase(f"the self-test of {name}"),
+            store_group.propagating_errors(f"the self-test of {name}"),
         ):
             total = ar.all_reduce(torch.ones(1, _TRIAL.hidden, device=device).bfloat16())
             ar.check()

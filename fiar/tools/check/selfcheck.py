@@ -12,7 +12,7 @@ from fiar.bench.cases import EPS, Case, is_exact, without_warnings
 from fiar.capacity import Demand
 from fiar.capacity.layouts import DEFAULT_ONESHOT_LIMIT_BYTES
 from fiar.distributed.store import StoreGroup
-from fiar.distributed.topology import locate, most_ranks_on_a_gpu
+from fiar.distributed.topology import most_ranks_on_a_gpu, read_topology
 from fiar.tools.check.halves import HalvesTrial
 from fiar.tools.check.slowest import find_slowest
 from fiar.tools.check.soak import run_soak
@@ -37,7 +37,7 @@ def run_check(
 ) -> dict[str, Any]:
     """The same report on every rank."""
     store_group = StoreGroup.of(group, timeout_s)
-    topologies = store_group.gather(locate(device, timeout_s))
+    topologies = store_group.all_gather(read_topology(device, timeout_s))
     # Ranks that take turns on one GPU say nothing about speed.
     timed = most_ranks_on_a_gpu(topologies) <= 1
     with AllReduce(
@@ -103,7 +103,7 @@ def _check_shape(
     ar.check()
     time_us = 0.0
     if timed:
-        store_group.gather(None, "the timing")
+        store_group.all_gather(None, "the timing")
         start_s = time.perf_counter()
         for _ in range(_TIMED_CALLS):
             ar.all_reduce_rmsnorm(
@@ -111,10 +111,12 @@ def _check_shape(
             )
         ar.check()
         time_us = (time.perf_counter() - start_s) * 1e6 / _TIMED_CALLS
-        store_group.gather(None, "the timing")  # checking would take cores from ranks still timed
+        store_group.all_gather(
+            None, "the timing"
+        )  # checking would take cores from ranks still timed
     wrong = case.wrong_sums(total, exact=exact) + case.wrong(out, residual_out, exact=exact)
     wrong += halves.count_wrong()
-    counts, times_us = zip(*store_group.gather((wrong, time_us), "the check"), strict=True)
+    counts, times_us = zip(*store_group.all_gather((wrong, time_us), "the check"), strict=True)
     return {
         "tokens": tokens,
         "hidden": hidden,

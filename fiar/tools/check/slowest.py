@@ -41,7 +41,7 @@ def find_slowest(
     own_us = [
         start.elapsed_time(end) * 1e3 if on_gpu else (end - start) * 1e6 for start, end in spans
     ]
-    in_call_us = store_group.gather(statistics.median(own_us), "the timing")
+    in_call_us = store_group.all_gather(statistics.median(own_us), "the timing")
     rank = in_call_us.index(least_us := min(in_call_us))
     lag_us = statistics.median(in_call_us[:rank] + in_call_us[rank + 1 :]) - least_us
     return {"rank": rank, "host": topologies[rank].host, "lag_us": round(lag_us, 1)}

@@ -66,7 +66,7 @@ def run_soak(
         _add_halves(lanes, hidden)
         served_by = lanes[0].backends | lanes[1].backends
         if "cuda" in served_by:
-            with store_group.phase("the build of every pattern"):
+            with store_group.propagating_errors("the build of every pattern"):
                 capability = torch.cuda.get_device_capability(device)
                 build_ahead(store_group.size, capability, ["all"], ["bfloat16"])
         if served_by != {"cuda"}:  # other kernels do not promise to leave each other room
@@ -78,12 +78,12 @@ def run_soak(
             for lane in lanes:
                 lane.capture(shared_chance.sample(order, len(order)))
         rounds, replayed_rounds, end_s = 1, 0, time.monotonic() + duration_s
-        while rounds == 1 or all(store_group.gather(time.monotonic() < end_s, "the soak")):
+        while rounds == 1 or all(store_group.all_gather(time.monotonic() < end_s, "the soak")):
             shared_chance.shuffle(order)
             is_replay = can_capture and rounds % 2 == 1
             _run_round(lanes, None if is_replay else order)
             rounds, replayed_rounds = rounds + 1, replayed_rounds + is_replay
-    wrong = sum(store_group.gather(lanes[0].wrong + lanes[1].wrong, "the soak"), Counter[str]())
+    wrong = sum(store_group.all_gather(lanes[0].wrong + lanes[1].wrong, "the soak"), Counter[str]())
     calls_a_round = sum(trial.CALLS for lane in lanes for trial in lane.trials)
     return {
         "calls": rounds * calls_a_round,

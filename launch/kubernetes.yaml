@@ -1,5 +1,5 @@
 # A TP8 vLLM server with fiar, on two GB200 nodes of 4 GPUs.
-# Linted, but NEVER RUN: see docs/operating.md. Change the three lines marked "yours".
+# Linted, but never run. See docs/operating.md. Change the three lines marked "yours".
 apiVersion: resource.nvidia.com/v1beta1
 kind: ComputeDomain
 metadata:

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Starts a job under Open MPI or MPICH, one rank a GPU. Run it once, on one host.
+# Starts a job under Open MPI or MPICH, one rank per GPU. Run it once, on one host.
 # Two GB200 nodes of 4 GPUs (TP8):
 #
 #   launch/mpirun.sh gb01,gb02 4                        # fiar check
@@ -18,7 +18,7 @@ refuse() {
 }
 
 [[ ${1:-} =~ ^[^-,\ ][^,\ ]*(,[^,\ ]+)*$ ]] || refuse "Give the hosts, with commas between them."
-[[ ${2:-} =~ ^[1-9][0-9]*$ ]] || refuse "Give the number of GPUs a host, such as 4."
+[[ ${2:-} =~ ^[1-9][0-9]*$ ]] || refuse "Give the number of GPUs per host, such as 4."
 IFS=, read -ra hosts <<<"$1"
 gpus_per_host=$2
 shift 2

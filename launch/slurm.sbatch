@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Starts a job under Slurm, one rank a GPU. As it stands: two GB200 nodes of 4 GPUs (TP8).
+# Starts a job under Slurm, one rank per GPU. As it stands: two GB200 nodes of 4 GPUs (TP8).
 #
 #   sbatch launch/slurm.sbatch                          # fiar check
 #   sbatch launch/slurm.sbatch fiar doctor

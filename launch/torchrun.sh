@@ -17,7 +17,7 @@ refuse() {
 }
 
 [[ ${1:-} =~ ^[^-,\ ][^,\ ]*(,[^,\ ]+)*$ ]] || refuse "Give the hosts, with commas between them."
-[[ ${2:-} =~ ^[1-9][0-9]*$ ]] || refuse "Give the number of GPUs a host, such as 4."
+[[ ${2:-} =~ ^[1-9][0-9]*$ ]] || refuse "Give the number of GPUs per host, such as 4."
 IFS=, read -ra hosts <<<"$1"
 gpus_per_host=$2
 shift 2

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Installs fiar into .venv, then checks and times 8 ranks of fused all-reduce + RMSNorm at width 7168.
+# Installs fiar into .venv, then checks and times the fused all-reduce + RMSNorm on 8 ranks.
 # Arguments go to `fiar check`.
 set -euo pipefail
 # shellcheck source=scripts/common.sh

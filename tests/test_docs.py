@@ -57,7 +57,7 @@ def test_links(page):
         assert path.exists(), target
         if anchor:
             headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
-            slugs = [re.sub(r"[^\w\- ]", "", each).lower().replace(" ", "-") for each in headings]
+            slugs = [re.sub(r"[^\w\- ]", "", text).lower().replace(" ", "-") for text in headings]
             assert anchor in slugs, f"{target}#{anchor}"
 
 
@@ -76,5 +76,5 @@ def test_the_files_names_and_flags_on_a_page_exist(cli, page):
 
 
 def test_no_example_is_left_out():
-    assert {each.values[0] for each in EXAMPLES} >= {"python", "sh", "console"}
+    assert {example.values[0] for example in EXAMPLES} >= {"python", "sh", "console"}
     assert all((ROOT / path).exists() for path in RUN_ELSEWHERE.values())

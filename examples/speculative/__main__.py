@@ -13,9 +13,9 @@ from examples.speculative.model import VOCABULARY
 
 def make_requests(count: int) -> list[Request]:
     """Random prompts, the same on every rank, that finish one after another."""
-    chance = random.Random(0)
+    rng = random.Random(0)
     return [
-        Request(index, chance.sample(range(VOCABULARY), PROMPT_TOKENS), 16 + 2 * index)
+        Request(index, rng.sample(range(VOCABULARY), PROMPT_TOKENS), 16 + 2 * index)
         for index in range(count)
     ]
 
@@ -44,7 +44,7 @@ def main() -> None:
     if ar.rank == 0:
         print(*(f"{name}: {value}" for name, value in counters.items()), sep="\n")
         if options.save:
-            outputs = [(each.tokens, torch.stack(each.logits)) for each in requests]
+            outputs = [(request.tokens, torch.stack(request.logits)) for request in requests]
             torch.save({**counters, "outputs": outputs}, options.save)
     dist.destroy_process_group()
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 import fiar
 from examples.speculative.model import DTYPE, Config, Model
-from examples.speculative.runner import PAGES_A_REQUEST, Runner
+from examples.speculative.runner import PAGES_PER_REQUEST, Runner
 from fiar.attention import Dispatcher, guard_staging
 
 TARGET = Config(hidden=7168, layers=2)
@@ -30,7 +30,7 @@ def make_dispatcher(role: str) -> Dispatcher:
 
 
 def demands() -> list[fiar.Demand]:
-    """Both widths, at the largest padded batch or the prompts, whichever is more."""
+    """Both hidden sizes, at the largest padded batch or the prompts, whichever is more."""
     tokens = max(*make_dispatcher("target").graph_tokens, MAX_REQUESTS * PROMPT_TOKENS)
     return [fiar.Demand(config.hidden, tokens, DTYPE) for config in (TARGET, DRAFTER)]
 
@@ -38,7 +38,7 @@ def demands() -> list[fiar.Demand]:
 class Engine:
     def __init__(self, ar: fiar.AllReduce) -> None:
         guard_staging()  # else a draft step's plan could overwrite the one before, still in flight
-        pages = MAX_REQUESTS * PAGES_A_REQUEST
+        pages = MAX_REQUESTS * PAGES_PER_REQUEST
         target, drafter = Model(TARGET, ar, pages), Model(DRAFTER, ar, pages)
         self._verify = Runner(target, make_dispatcher("target"))
         self._first_draft = Runner(drafter, make_dispatcher("eagle"))
@@ -48,18 +48,18 @@ class Engine:
         self.accepted = self.rejected = 0
 
     def generate(self, requests: list[Request]) -> None:
-        prompts = torch.tensor([each.tokens for each in requests])
+        prompts = torch.tensor([request.tokens for request in requests])
         for runner in self._verify, self._first_draft:
-            runner(prompts, [(each.index, 0) for each in requests], prefill=True)
-        while running := [each for each in requests if len(each.tokens) < each.length]:
+            runner(prompts, [(request.index, 0) for request in requests], prefill=True)
+        while running := [request for request in requests if len(request.tokens) < request.length]:
             self._step(running)
 
     def _step(self, requests: list[Request]) -> None:
         def starts(offset: int) -> list[tuple[int, int]]:
-            return [(each.index, len(each.tokens) + offset) for each in requests]
+            return [(request.index, len(request.tokens) + offset) for request in requests]
 
         # The drafter reads the last K + 1 tokens, which covers all that the last step added.
-        recent = torch.tensor([each.tokens[-K - 1 :] for each in requests]).to(self._device)
+        recent = torch.tensor([request.tokens[-K - 1 :] for request in requests]).to(self._device)
         drafts = [self._first_draft(recent, starts(-K - 1))[:, -1:].argmax(-1)]
         for step in range(K - 1):
             drafts.append(self._next_draft(drafts[-1], starts(step)).argmax(-1))

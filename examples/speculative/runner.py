@@ -11,9 +11,9 @@ from torch import Tensor
 from examples.speculative.model import DTYPE, HEAD_DIM, PAGE_TOKENS, Model
 from fiar.attention import Batch, Dispatcher, fill_padded_rows, get_workspaces
 
-PAGES_A_REQUEST = 8  # request n owns the pages from n * PAGES_A_REQUEST on
+PAGES_PER_REQUEST = 8  # request n owns the pages from n * PAGES_PER_REQUEST on
 
-RankTopology = tuple[int, int]  # a token's request, and its position there
+Position = tuple[int, int]  # (request, index of the token in it)
 
 
 def capture(forward: Callable[[], Tensor]) -> Callable[[], Tensor]:
@@ -45,7 +45,7 @@ class Pass:
             get_workspaces(self._device).scratch,
             use_cuda_graph=True,
             paged_kv_indptr_buffer=zeros(rows + 1),
-            paged_kv_indices_buffer=zeros(rows * PAGES_A_REQUEST),
+            paged_kv_indices_buffer=zeros(rows * PAGES_PER_REQUEST),
             paged_kv_last_page_len_buffer=zeros(rows),
         )
         self._forward: Callable[[], Tensor] = partial(
@@ -57,27 +57,27 @@ class Pass:
         self._forward = capture(self._forward)
         return self
 
-    def __call__(self, tokens: Tensor, topologies: Sequence[RankTopology]) -> Tensor:
-        self._plan(topologies)
-        self._tokens[: len(topologies)].copy_(tokens, non_blocking=True)
-        return self._forward()[: len(topologies)]
+    def __call__(self, tokens: Tensor, positions: Sequence[Position]) -> Tensor:
+        self._plan(positions)
+        self._tokens[: len(positions)].copy_(tokens, non_blocking=True)
+        return self._forward()[: len(positions)]
 
-    def _plan(self, topologies: Sequence[RankTopology]) -> None:
+    def _plan(self, positions: Sequence[Position]) -> None:
         """Nothing here waits for the GPU, so the host runs ahead through the draft steps."""
         pages, last_lens, slots = [], [], []
-        for request, position in topologies:
+        for request, position in positions:
             page, offset = divmod(position, PAGE_TOKENS)
-            first = request * PAGES_A_REQUEST
+            first = request * PAGES_PER_REQUEST
             pages.append(range(first, first + page + 1))
             last_lens.append(offset + 1)
             slots.append((first + page) * PAGE_TOKENS + offset)
 
         ints = partial(torch.tensor, dtype=torch.int32)
-        padding = [0] * (self._batch.tokens - len(topologies))
+        padding = [0] * (self._batch.tokens - len(positions))
         indptr = ints([0, *accumulate(map(len, pages)), *padding])
         last_page_len, slot_mapping = ints(last_lens + padding), ints(slots + padding)
         fill_padded_rows(
-            *(self._batch, len(topologies), len(topologies)),
+            *(self._batch, len(positions), len(positions)),
             kv_indptr=indptr,
             kv_last_page_len=last_page_len,
             slot_mapping=slot_mapping,
@@ -95,13 +95,11 @@ class Runner:
         self._model, self._dispatcher = model, dispatcher
         self._graphs = {rows: Pass(model, rows).captured() for rows in dispatcher.graph_tokens}
 
-    def __call__(
-        self, tokens: Tensor, starts: Sequence[RankTopology], prefill: bool = False
-    ) -> Tensor:
+    def __call__(self, tokens: Tensor, starts: Sequence[Position], prefill: bool = False) -> Tensor:
         """Logits for `tokens`, [requests, query length], each request's from its start on."""
         requests, query_len = tokens.shape
         batch = self._dispatcher.dispatch(requests, tokens.numel(), query_len, prefill)
         is_graph = batch.mode == "FULL"
         run = self._graphs[batch.tokens] if is_graph else Pass(self._model, batch.tokens)
-        topologies = [(request, start + i) for request, start in starts for i in range(query_len)]
-        return run(tokens.flatten(), topologies).unflatten(0, tokens.shape)
+        positions = [(request, start + i) for request, start in starts for i in range(query_len)]
+        return run(tokens.flatten(), positions).unflatten(0, tokens.shape)

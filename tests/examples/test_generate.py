@@ -37,8 +37,8 @@ def test_a_compiled_model_with_sharded_attention_and_biases(tmp_path):
     model = LlamaForCausalLM(config)
     for parameter in model.parameters():
         torch.nn.init.normal_(parameter, std=0.3)
-    for each in model, tokenizer:
-        each.save_pretrained(tmp_path / "model")
+    for part in model, tokenizer:
+        part.save_pretrained(tmp_path / "model")
     assert run_example(tmp_path, "--compile", f"--model={tmp_path / 'model'}")[-4:] == [
         *["2 all-reduces fused with RMSNorm, 0 alone"] * 2,  # the prompt's graph, and a token's
         "16 all-reduces on host, over 2 ranks",

@@ -24,7 +24,7 @@ def plain_logits(weights, tokens):
     """A whole sequence at once, in fp32, with no cache."""
     x = residual = weights.embedding[tokens].float()
     for layer in weights.layers:
-        layer = model.Layer(*(each.float() for each in layer))  # noqa: PLW2901
+        layer = model.Layer(*(weight.float() for weight in layer))  # noqa: PLW2901
         heads = (x @ layer.qkv.mT).unflatten(-1, (-1, model.HEAD_DIM)).transpose(1, 2)
         attended = functional.scaled_dot_product_attention(*heads, is_causal=True)
         residual = residual + attended.transpose(0, 1).flatten(1) @ layer.out
@@ -47,7 +47,7 @@ def assert_logits_match(outputs, config, device):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("cap", [None, "2MiB"])
-def test_8_ranks_at_width_7168(cap, tmp_path):
+def test_8_ranks_at_hidden_size_7168(cap, tmp_path):
     env = os.environ | {"MASTER_PORT": str(free_port()), "GLOO_SOCKET_IFNAME": "lo"}
     command = [LAUNCH, "127.0.0.1", "8", "--save", tmp_path / "run.pt"]
     subprocess.run([*command, *(["--max-workspace", cap] if cap else [])], env=env, check=True)
@@ -74,7 +74,7 @@ class DecodeOnCpu:
         for row, (pages, last_len) in enumerate(zip(self.pages, self.last_lens, strict=True)):
             if len(pages):
                 length = (len(pages) - 1) * model.PAGE_TOKENS + last_len
-                seen = (each[pages].flatten(0, 1)[:length].transpose(0, 1) for each in cache)
+                seen = (part[pages].flatten(0, 1)[:length].transpose(0, 1) for part in cache)
                 attended = functional.scaled_dot_product_attention(query[row, :, None], *seen)
                 output[row] = attended[:, 0]
         return output
@@ -97,7 +97,7 @@ def generate_on_cpu(group):
     ):
         decoder, requests = engine.Engine(ar), make_requests(14)
         decoder.generate(requests)
-    outputs = [(each.tokens, torch.stack(each.logits)) for each in requests]
+    outputs = [(request.tokens, torch.stack(request.logits)) for request in requests]
     return outputs, decoder.accepted, decoder.rejected
 
 

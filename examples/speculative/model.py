@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn import functional
+from torch.nn.functional import silu
 
 import fiar
 
@@ -28,16 +28,16 @@ class Config:
 
 
 class Layer(NamedTuple):
-    qkv: Tensor  # [3, heads * HEAD_DIM, hidden]
+    qkv: Tensor  # [heads * 3 * HEAD_DIM, hidden]
     out: Tensor  # [heads * HEAD_DIM, hidden]
-    attention_norm: Tensor  # each norm follows its block, so that it fuses with that block's sum
+    attention_norm: Tensor  # each norm follows its block, and fuses with that block's sum
     up: Tensor  # [mlp, hidden]
     down: Tensor  # [mlp, hidden]
     mlp_norm: Tensor
 
     def shard(self, rank: int, ranks: int) -> "Layer":
         names = "qkv", "out", "up", "down"
-        parts = {name: getattr(self, name).chunk(ranks, -2)[rank].contiguous() for name in names}
+        parts = {name: getattr(self, name).chunk(ranks)[rank].clone() for name in names}
         return self._replace(**parts)
 
 
@@ -59,7 +59,7 @@ class Weights:
         self.head = draw(VOCABULARY, hidden, fan_in=hidden)
         self.layers = [
             Layer(
-                qkv=draw(3, inner, hidden, fan_in=hidden),
+                qkv=draw(3 * inner, hidden, fan_in=hidden),
                 out=draw(inner, hidden, fan_in=inner),
                 attention_norm=1 + draw(hidden) / 8,
                 up=draw(config.mlp, hidden, fan_in=hidden),
@@ -79,19 +79,21 @@ class Model:
         self.ar, self.heads = ar, config.heads // ar.world_size
         self.weights = weights = Weights(config, ar.device)
         weights.layers = [layer.shard(ar.rank, ar.world_size) for layer in weights.layers]
+        weights.head = weights.head.chunk(ar.world_size)[ar.rank].clone()
         # One spare page at the end takes the writes of padded tokens, whose slot is -1.
         shape = (config.layers, 2, pages + 1, PAGE_TOKENS, self.heads, HEAD_DIM)
         self.cache = torch.zeros(shape, dtype=DTYPE, device=ar.device)
 
     def __call__(self, tokens: Tensor, slots: Tensor, attend: Attend) -> Tensor:
         """The logits after each token, whose key and value go to its slot in the cache."""
-        weights, fused = self.weights, self.ar.all_reduce_rmsnorm
-        x = residual = weights.embedding[tokens]
-        for layer, (keys, values) in zip(weights.layers, self.cache, strict=True):
-            query, key, value = (x @ layer.qkv.mT).unflatten(-1, (self.heads, HEAD_DIM))
+        weights, fused = self.weights, self.ar.all_reduce_rmsnorm_linear
+        linears = [layer.qkv for layer in weights.layers] + [weights.head]  # between the layers
+        residual = weights.embedding[tokens]
+        y = residual @ linears.pop(0).T
+        for layer, after, (keys, values) in zip(weights.layers, linears, self.cache, strict=True):
+            query, key, value = y.unflatten(-1, (self.heads, 3, HEAD_DIM)).unbind(-2)
             keys.flatten(0, 1)[slots], values.flatten(0, 1)[slots] = key, value
             partial = attend(query.contiguous(), (keys, values)).flatten(1) @ layer.out
-            x, residual = fused(partial, layer.attention_norm, residual, EPS)
-            partial = functional.silu(x @ layer.up.T) @ layer.down
-            x, residual = fused(partial, layer.mlp_norm, residual, EPS)
-        return (x @ weights.head.T).float() + weights.bigrams[tokens]
+            y, residual = fused(partial, layer.attention_norm, layer.up, residual, EPS)
+            y, residual = fused(silu(y) @ layer.down, layer.mlp_norm, after, residual, EPS)
+        return self.ar.all_gather(y, dim=-1).float() + weights.bigrams[tokens]

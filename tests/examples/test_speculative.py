@@ -25,7 +25,7 @@ def plain_logits(weights, tokens):
     x = residual = weights.embedding[tokens].float()
     for layer in weights.layers:
         layer = model.Layer(*(weight.float() for weight in layer))  # noqa: PLW2901
-        heads = (x @ layer.qkv.mT).unflatten(-1, (-1, model.HEAD_DIM)).transpose(1, 2)
+        heads = (x @ layer.qkv.T).unflatten(-1, (-1, 3, model.HEAD_DIM)).permute(2, 1, 0, 3)
         attended = functional.scaled_dot_product_attention(*heads, is_causal=True)
         residual = residual + attended.transpose(0, 1).flatten(1) @ layer.out
         x = functional.rms_norm(residual, x.shape[1:], layer.attention_norm, model.EPS)

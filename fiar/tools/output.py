@@ -13,6 +13,12 @@ from typing import Any, Literal
 import click
 
 ONE_RANK_NOTE = "One rank sends nothing. Give --nproc, or run this under a launcher."
+ROUTE_NAMES = {
+    "oneshot": "one-shot",
+    "twoshot": "two-shot",
+    "chunked": "chunks",
+    "collective": "the fallback",
+}
 # Controls, format characters (the bidirectional ones among them), surrogates and line separators.
 _UNPRINTABLE_CATEGORIES = ("Cc", "Cf", "Cs", "Zl", "Zp")
 
@@ -39,6 +45,10 @@ def paragraph(text: str, first: str = "", rest: str = "") -> None:
         break_on_hyphens=False,
     )
     click.echo("\n".join(lines))
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'s' * (count != 1)}"
 
 
 def range_pairs(ranges: Iterable[range]) -> list[list[int]]:

@@ -5,25 +5,14 @@ RE2 tries all patterns in one pass, in time that is linear in the text whatever 
 
 import re
 import tomllib
-from dataclasses import dataclass, field
+from collections.abc import Collection
+from dataclasses import dataclass, field, replace
 from importlib.resources import files
-from typing import Literal
+from typing import Any, Literal
 
 import re2
 
 Engine = Literal["vllm", "sglang"]
-Role = Literal[
-    "hardware",
-    "cause",
-    "warning",
-    "suspect",
-    "symptom",
-    "notice",
-    "step",
-    "hint",
-    "echo",
-    "harmless",
-]
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,19 +32,37 @@ class KnownFailure:
     """
 
     name: str
-    role: Role = "cause"
+    role: str = "cause"
     kind: str = ""
     confidence: Literal["certain", "likely", "possible"] = "certain"
     says: list[str] = field(default_factory=list)
     says_in: dict[str, list[str]] = field(default_factory=dict)  # patterns that need a place
+    message: str = ""  # a capacity error, whose numbers are read however it is wrapped
     outlasts_start: bool = False  # still a cause if it was only a warning and the server came up
     is_vague: bool = False  # another of its kind in the same log explains more
     cause: str = ""
     remedy: str = ""
     vllm: str = ""  # more of the remedy, for that engine's users
+    vllm_in: dict[str, str] = field(default_factory=dict)  # more of it, by place
     sglang: str = ""
     switch_off: str = ""  # what switching the failed all-reduce off would be good for
     command: str = ""
+
+    def full_remedy(self, places: Collection[str], engine: Engine | None) -> str:
+        """With the settings of `engine` or else of both, for a traceback through `places`."""
+        shown = next((place for place in SWITCHES if place in places), None)
+        purpose = self.switch_off or (shown and "To do without the all-reduce that failed")
+        by_place = next((text for place, text in self.vllm_in.items() if place in places), "")
+        sentences = [self.remedy]
+        for name, own in ("vLLM", f"{self.vllm} {by_place}".strip()), ("SGLang", self.sglang):
+            if engine not in (None, name.lower()):
+                continue
+            if own:
+                sentences.append(f"In {name}, {own}")
+            if purpose:
+                switch = SWITCHES[shown or "flashinfer"][name.lower()]
+                sentences.append(f"{purpose} in {name}, {switch}.")
+        return " ".join(sentences)
 
 
 def squeeze(text: str) -> str:
@@ -75,11 +82,25 @@ def _squeezed_pattern(template: str) -> re.Pattern[str]:
     return re.compile("".join(parts))
 
 
+def _read_rows(rows: dict[str, dict[str, Any]]) -> list[KnownFailure]:
+    known: dict[str, KnownFailure] = {}
+    unmatched: dict[str, Any] = {"says": [], "says_in": {}, "message": ""}
+    for name, row in rows.items():
+        base = known[row.pop("like")] if "like" in row else KnownFailure(name)
+        known[name] = replace(base, **{"name": name, **unmatched, **row})
+    return list(known.values())
+
+
 _TABLE = tomllib.loads(
     files(__package__).joinpath("known_failures.toml").read_text(encoding="utf-8")
 )
-KNOWN_FAILURES = [KnownFailure(**row) for row in _TABLE["failure"]]
-CAPACITY_MESSAGES = {kind: _squeezed_pattern(text) for kind, text in _TABLE["capacity"].items()}
+KNOWN_FAILURES = _read_rows(_TABLE["failure"])
+# Each with the row that stands for it where FlashInfer only warns.
+CAPACITY_MESSAGES = [
+    (_squeezed_pattern(known.message), known, replace(known, role="notice"))
+    for known in KNOWN_FAILURES
+    if known.message
+]
 SWITCHES: dict[str, dict[str, str]] = _TABLE["switches"]
 ENGINES: dict[Engine, str] = _TABLE["engines"]
 SETTINGS: list[str] = _TABLE["settings"]

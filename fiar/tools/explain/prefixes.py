@@ -17,6 +17,7 @@ _PREFIX = re.compile(
       | (?:[A-Z][a-z]{2}[ ]+\d\d?[ ])?\d\d:\d\d:\d\d[.,\d]*
       | (?:[\w.-]+[ ])?[\w.@-]+\[\d+\]:                         # syslog's host and process
       | [DIWEF]\d{4}[ ][\d:.]+[ ]+\d+[ ][^ \]]+\]               # glog
+      | \w+\.py:\d+\]                                           # vLLM's file and line, before 0.8
       | [\w.-]+[ ]+\|[ ]                                        # docker compose
       | \d{1,5}:[ ]                                             # srun --label
       | [->|][ ]

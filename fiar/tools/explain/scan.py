@@ -54,12 +54,10 @@ class Failure:
 class CapacityError:
     """One message with one set of numbers, however often it is repeated."""
 
-    kind: str
+    known: KnownFailure
     fields: tuple[str, ...]
     first: Quote
-    is_warning: bool
     settings: dict[str, str]  # as the log had last given them
-    last_line: int = 0
     count: int = 0
     workers: set[str] = field(default_factory=set)
 
@@ -228,7 +226,7 @@ class Scan:
                 process.places.clear()
             goes_on = known.role in ("warning", "notice") and not line.is_exception
             self._keep(known, quote, is_warning or goes_on)
-        elif not known and ends_traceback and not is_warning:
+        elif not known and line.is_exception and (ends_traceback or self.step) and not is_warning:
             self.unknown = self.unknown or _shortened(quote)
             self._overcome("all")  # it died of something else
         for kind in line.recoveries:
@@ -250,9 +248,8 @@ class Scan:
         elif quote.time_s and quote.time_s < (failure.first.time_s or 0):
             failure.first = _shortened(quote)  # ranks' logs were put end to end
         elif quote.origin.rank is not None and failure.first.origin == Origin():
-            failure.first = replace(
-                failure.first, origin=quote.origin
-            )  # a compiler's lines are bare
+            # A compiler's own lines name no rank.
+            failure.first = replace(failure.first, origin=quote.origin)
         failure.last_line = quote.line
         failure.only_warned &= only_warned
         if quote.origin.rank is not None:
@@ -276,21 +273,23 @@ class Scan:
         text = process.tail + line.squeezed
         numbers = process.tail_lines + [quote.line] * len(line.squeezed)
         end = max(len(text) - _MAX_QUOTE_CHARS, 0)
-        for kind, message in table.CAPACITY_MESSAGES.items():
+        for message, raised, warned in table.CAPACITY_MESSAGES:
             for match in message.finditer(text):
-                key, start, end = (kind, *match.groups()), match.start(), max(end, match.end())
+                key = raised.name, *match.groups()
+                start, end = match.start(), max(end, match.end())
+                before = text[max(start - _MAX_QUOTE_CHARS, 0) : start]
+                known = warned if "insufficientforproblemsize" in before else raised
+                first = replace(process.raised or quote, line=numbers[start])
+                self._keep(known, first, only_warned=known is warned)
                 if key not in self.capacity_errors:
                     if len(self.capacity_errors) == MAX_CAPACITY_ERRORS:
                         self.uncounted_errors += 1
                         continue
-                    before = text[max(start - _MAX_QUOTE_CHARS, 0) : start]
-                    is_warning = "insufficientforproblemsize" in before
-                    first = replace(process.raised or quote, line=numbers[start], text="")
                     self.capacity_errors[key] = CapacityError(
-                        kind, match.groups(), first, is_warning, self._settings
+                        known, match.groups(), replace(first, text=""), self._settings
                     )
                 error = self.capacity_errors[key]
-                error.last_line, error.count = quote.line, error.count + 1
+                error.count += 1
                 if line.worker and len(error.workers) < _MAX_PROCESSES:
                     error.workers.add(line.worker)
         process.tail, process.tail_lines = text[end:], numbers[end:]

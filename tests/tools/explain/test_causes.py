@@ -195,6 +195,7 @@ NO_CAUSE = {
     + worker(0, "Model loading took 9 GiB", "INFO"),
     "a start that ended": worker(0, f"{PCIE}\n{IN_NCCL}", "INFO") + UP,
     "a step, and then another error": worker(0, IN_NCCL, "INFO") + worker(0, UNRELATED),
+    "a step, and then an error with no traceback": f"{IN_NCCL}\nValueError: uneven memory",
     "SGLang's advice on another exit code": SCHEDULER_DIED.format(code=1),
     "a fallback that worked": worker(0, NO_SWITCH, "WARNING")
     + worker(0, "Initialized FlashInfer Allreduce norm fusion workspace with backend=trtllm"),

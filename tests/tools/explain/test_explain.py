@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fiar.tools.explain.mnnvl import mnnvl_candidates
+from fiar.tools.explain.findings import Flags, mnnvl_candidates
 from tests.tools.explain.test_logs import ERROR, FILLER, OTHERS, TEXT
 
 STARTUP = (
@@ -33,7 +33,7 @@ def test_seven_tokens_on_a_workspace_made_for_something_narrower(cli):
         "AUTO fits 1-6, 10-24 tokens",
         "VLLM_ALLREDUCE_USE_FLASHINFER=0",
         "FIAR_VLLM=1",
-        "would go two-shot",
+        "route would be two-shot",
         "Assumed bfloat16",
     ):
         assert text.count(words) == 1
@@ -57,9 +57,10 @@ def test_the_true_shape_is_always_listed(tp, sixty_fours, tokens):
     hidden = 64 * sixty_fours
     needs = {"oneshot": tokens * tp, "twoshot": 2 * -(-tokens // tp) * tp}
     for strategy, rows in needs.items():
-        found = mnnvl_candidates(rows * hidden * 2, (tp,), (), "bfloat16")
+        found = mnnvl_candidates(rows * hidden * 2, Flags(tp), "bfloat16", set())
         assert any(
-            (c.hidden, c.strategy) == (hidden, strategy) and tokens in c.tokens for c in found
+            (c.hidden, c.strategy) == (hidden, strategy) and c.tokens[0] <= tokens <= c.tokens[1]
+            for c in found
         )
 
 
@@ -149,8 +150,8 @@ def test_attention_is_told_apart(cli):
 def test_a_flood_of_one_kind_does_not_hide_another(cli):
     flood = [OTHERS["trtllm"][0].replace("6554", str(7000 + n)) for n in range(40)]
     text = cli.text("explain", "-", input="\n".join([*flood, ERROR]))
-    assert text.count("Cause:") == 6
-    assert "Line 41: FlashInfer's mnnvl" in text
+    assert text.count("Why:") == 6
+    assert "Line 41: mnnvl" in text
 
 
 @pytest.mark.parametrize("log", ["", FILLER, "Buffer: full. Required: nothing.\n"])

@@ -3,13 +3,12 @@
 import io
 import json
 import random
-import re
 
 import pytest
 
 from fiar.tools.explain.causes import diagnose
+from fiar.tools.explain.findings import Flags
 from fiar.tools.explain.log import Log
-from fiar.tools.explain.mnnvl import Flags
 from tests.support.cpu_time import cpu_seconds_of
 from tests.tools.explain.test_causes import FAULT, NO_SWITCH, UP
 from tests.tools.explain.test_logs import ERROR, FILLER
@@ -72,4 +71,4 @@ def test_many_distinct_errors_give_a_report_of_bounded_size(cli):
     assert max(len(json.dumps(each)) for each in findings[10:]) < 2000
     assert findings[-1]["candidates"] == findings[0]["candidates"][:2]
     assert "left out" in findings[-1]["notes"][-1]
-    assert re.search(r"\nand \d more\n$", cli.text("explain", "-", input=log))
+    assert "and 55 more" in cli.text("explain", "-", input=log)

@@ -65,7 +65,7 @@ def records(lines, key="log"):
 
 def seen(contents):
     errors = Scan(Log(io.BytesIO(contents), "log")).capacity_errors.values()
-    return [(error.kind, error.fields, error.count) for error in errors]
+    return [(error.known.name, error.fields, error.count) for error in errors]
 
 
 FILES = {

@@ -220,7 +220,7 @@ def test_explain_reads_the_installed_packages_own_errors(cli, host):
         ("trtllm", 1, [(8, 2048, [9000, 9000])]),
     ]
     assert (findings[0]["buffer_bytes"], findings[0]["required_bytes"]) == (698368, 802816)
-    assert "The traceback shows vLLM's fused op" in findings[0]["remedy"]
+    assert "the traceback shows vLLM's fused op" in findings[0]["remedy"]
     assert "The log says bfloat16." in findings[0]["notes"]
     assert "takes 6553 tokens" in findings[2]["cause"]
     assert ["only warned" in each["cause"] for each in findings] == [False] * 4 + [True]

@@ -80,7 +80,7 @@ def _parse_words(text: str) -> tuple[str, ...]:
 @click.option(
     "--url",
     type=Parsed("url", _parse_url),
-    help="Where the server will listen.  [default: as it logs]",
+    help="Where the server will listen; one in use is refused.  [default: as it logs]",
 )
 @click.option(
     "--timeout",
@@ -124,9 +124,9 @@ def command(
         if report["stock"]:
             (print_json if as_json else _print_for_people)(report)
         if plot and report["stock"] and report["stock"]["rows"]:
-            from fiar.tools.compare.plot import plot_comparison
+            from fiar.tools import plots
 
-            plot_comparison(report, _VERDICTS[report["verdict"]], plot)
+            plots.save(plots.draw_comparison(report, _VERDICTS[report["verdict"]]), plot)
     if report["outputs_agree"] is False:
         raise FiarError("the two servers' greedy outputs differ")
 

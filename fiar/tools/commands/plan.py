@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from importlib import metadata
 from itertools import islice
@@ -11,23 +11,39 @@ from typing import Any
 
 import click
 
-from fiar.capacity import LAYOUTS
+from fiar.capacity import LAYOUTS, format_bytes
+from fiar.capacity.units import MIB
 from fiar.errors import UsageError
 from fiar.serving.gpus import GPUS
 from fiar.serving.vllm_releases import RELEASES, Release
-from fiar.tools.options import COUNT, PLOT_FILE, SIZE, Parsed, json_option
-from fiar.tools.output import print_json, printable
-from fiar.tools.plan import sglang
+from fiar.tools.options import COUNT, PLOT_FILE, SIZE, Parsed, json_option, require_drawable
+from fiar.tools.output import (
+    ROUTE_NAMES,
+    format_pairs,
+    paragraph,
+    print_json,
+    print_table,
+    printable,
+)
+from fiar.tools.plan import sglang, vllm
 from fiar.tools.plan.flags import Arguments, read_arguments
 from fiar.tools.plan.launch import find_servers
-from fiar.tools.plan.plot import save_plot
 from fiar.tools.plan.report import Report
 from fiar.tools.plan.server_command import ServerCommand
-from fiar.tools.plan.text import print_report
-from fiar.tools.plan.vllm import flags as vllm
-from fiar.tools.plan.vllm.server import BACKEND, EAGER_SWITCH
+from fiar.tools.plan.vllm import BACKEND, EAGER_SWITCH
 
 _FLAGS = {"vLLM": vllm.FLAGS, "SGLang": sglang.FLAGS}
+_FUSION = {
+    "pass": "The fusion pass takes up to {} tokens.",
+    "model": "The model's own code calls the fused op, up to {} tokens.",
+    None: "The fusion pass is off.",
+}
+_EFFECTS = {
+    "crash": "CRASH: the {source}'s {path} call raises FlashInfer's capacity error",
+    "fault": "CRASH: the {source}'s {path} call faults on a misaligned address",
+    "unfused": "LOST FUSION: the {source} runs unfused",
+    "bypass": "SLOWER: the {source}'s {path} call does not use FlashInfer",
+}
 
 
 class _PlanCommand(click.Command):
@@ -139,35 +155,38 @@ def command(
         report.add_vllm(release, {BACKEND: backend} if backend == "trtllm" else {})
     values: dict[str, Any] = {"gpu": gpu, **report.values}
     if plot:
-        if not values["demands"]:
+        require_drawable(plot)
+        if not (values["demands"] and report.capacity):
             raise UsageError("there are no routes to plot")
-        save_plot(plot, values, report.candidates[0].plan)
-    (print_json if as_json else print_report)(values)
+        from fiar.tools import plots
+
+        plots.save(plots.draw_plan(values, report.capacity, report.own_stock), plot)
+    if as_json:
+        print_json(values)
+    else:
+        _print_for_people(values, report.own_stock)
 
 
 def _read(server: ServerCommand, overrides: Sequence[str] = ()) -> Arguments:
     if server.engine not in _FLAGS:
         raise UsageError(
-            f"the command starts {server.engine}, and fiar serves vLLM and SGLang only"
+            f"the command starts {server.engine}; fiar serves vLLM and SGLang on NVIDIA GPUs only"
         )
     return read_arguments(server, _FLAGS[server.engine], overrides)
 
 
 def _first_with_all_reduce(servers: Sequence[ServerCommand], overrides: Sequence[str]) -> int:
     """Its number, from 1. Failing that, the first with a tensor-parallel group, or the first."""
-    best = 0, 1
+    sizes = {}
     for number, server in enumerate(servers, 1):
-        if server.engine not in _FLAGS:
-            continue
-        flags = _read(server, overrides).flags
-        is_parallel = (flags.tensor_parallel_size or 1) > 1
-        if server.engine == "SGLang" and not sglang.read_options(flags).idle_reason("auto"):
-            return number
-        if server.engine == "vLLM" and is_parallel and not vllm.shards_tokens(flags):
-            return number
-        if best[0] < 1 + is_parallel:
-            best = 1 + is_parallel, number
-    return best[1]
+        if server.engine in _FLAGS:
+            flags = _read(server, overrides).flags
+            sizes[number] = flags.tensor_parallel_size or 1
+            if server.engine == "SGLang" and not sglang.read_options(flags).idle_reason("auto"):
+                return number
+            if server.engine == "vLLM" and sizes[number] > 1 and not vllm.shards_tokens(flags):
+                return number
+    return max(sizes, key=lambda number: sizes[number] > 1, default=1)
 
 
 def _describe(server: ServerCommand) -> str:
@@ -189,3 +208,64 @@ def _own_release(server: ServerCommand, notes: list[str]) -> Release:
     except UsageError:
         notes.append(f"The planner does not know vLLM {version}, and took {max(RELEASES)}.")
         return RELEASES[max(RELEASES)]
+
+
+def _print_for_people(report: dict[str, Any], stock: dict[str, Any] | None) -> None:
+    engine = f"{report['engine']} {report['vllm_version'] or ''}".strip()
+    paragraph(f"{report['model']} on {engine}, {report['gpu'].upper()}, TP {report['tp']}")
+    paragraph(f"Memory per GPU: {_memory(report, stock)}.")
+    if stock:
+        paragraph(f"Stock {engine}: {stock['verdict']}")
+        for finding in _findings(stock):
+            paragraph(finding, "  ", "    ")
+    for note in report["notes"]:
+        paragraph(note, "Note: ", "  ")
+    if report["demands"] and report["share"] != "none":
+        _print_workspace(report)
+
+
+def _memory(report: dict[str, Any], stock: dict[str, Any] | None) -> str:
+    stock_text = f"{stock['allocation_bytes'] / MIB:.0f} MiB with stock" if stock else ""
+    first_mib, total_mib = (report[f"{key}allocation_bytes"] / MIB for key in ("", "total_"))
+    if report["share"] == "none":
+        return f"{stock_text}, and the same with fiar" if stock else "fiar takes none"
+    more = f" (at most {total_mib:.0f} MiB in total, if other backends win some sizes)"
+    fiar_text = f"{first_mib:.0f} MiB with fiar{more if total_mib > first_mib else ''}"
+    return ", ".join(filter(None, [fiar_text, stock_text]))
+
+
+def _findings(stock: dict[str, Any]) -> Iterator[str]:
+    if stock["refusal"]:
+        yield f"CRASH: {stock['refusal']}."
+    for hazard in stock["hazards"]:
+        tokens = format_pairs(hazard["tokens"])
+        text = f"{_EFFECTS[hazard['effect']].format(**hazard)} at {tokens} tokens"
+        when = "" if hazard["when"] == "always" else f", {hazard['when']}"
+        if hazard["effect"] == "fault":
+            when += ", if the driver's allocation unit is that of --granularity"
+        yield f"{text.replace('CRASH', 'MAY CRASH') if when else text}{when}."
+    if stock["unknown"]:
+        yield f"Whether it fails otherwise is unknown: {'; '.join(stock['unknown'])}."
+
+
+def _print_workspace(report: dict[str, Any]) -> None:
+    sizes = (f"{c['backend']} {format_bytes(c['allocation_bytes'])}" for c in report["candidates"])
+    sentences = [f"Backends, in their order: {', '.join(sizes)}. The routes are the first's."]
+    if report["capped"]:
+        sentences.append("It is held down by the cap, or by the backend's largest buffer.")
+    if requests := report["max_num_seqs"]:
+        tokens = report["max_num_batched_tokens"]
+        sentences.append(f"A batch has up to {requests} requests and {tokens} tokens.")
+    sentences.append(_FUSION[report["fused_by"]].format(report["fusion_tokens"]))
+    click.echo()
+    paragraph(" ".join(sentences))
+    click.echo()
+    rows, names = [], ROUTE_NAMES | {"collective": f"{report['engine']}'s own"}
+    for demand in report["demands"]:
+        decode = " then ".join(map(str, demand["decode_tokens"])) or "-"
+        caller = [demand["source"], demand["hidden"], demand["dtype"], decode]
+        for route in demand["routes"]:
+            tokens = format_pairs([route["tokens"]])
+            rows.append([*caller, tokens, names[route["route"]], route["reason"]])
+            caller = [""] * len(caller)
+    print_table(["caller", "hidden", "dtype", "full decode", "tokens", "route", "reason"], rows)

@@ -28,6 +28,9 @@ _PROGRAMS = {
     "llama.cpp": r"llama-server",
     "Ollama": r"ollama serve",
 }
+_OTHER_ACCELERATOR = re.compile(
+    r"(?:^\S*?|\s--device[ =])\b(rocm|ascend|gaudi|neuron|tpu|npu|xpu|hpu)\b"
+)
 _ASSIGNMENT = re.compile(r"(?s)(?:--env=)?([A-Za-z_]\w*)=(.*)")
 _ONLY_MENTION = ("echo", "printf", "grep", "pgrep", "pkill", "man", "which")
 _NO_MODEL = re.compile(r"(^|/)(python[\d.]*|(ba)?sh|tail|exec)$|\.(sh|py|ya?ml)$")
@@ -45,7 +48,8 @@ _SLURM_VARIABLES = {
 # What web pages and word processors make of a command, and what mends it.
 _TYPOGRAPHY = str.maketrans("\u2018\u2019\u201c\u201d\xa0", "''\"\" ", "\u200b\ufeff\0\1")
 _MENDS = {
-    r"(?m)^Environment=": "export ",  # systemd's
+    r"(?m)^ENV +(\w+) +": r"export \1=",  # a Dockerfile's
+    r"(?m)^(ENV |ARG |Environment=)": "export ",  # and systemd's
     r"(?m)^ExecStart=": "",
     r'(?<![^\s"])[\u2013\u2014]-?(?=[a-z])': "--",
     r"\A\s*`([^`]+)`\s*\Z": r"\1",
@@ -186,6 +190,8 @@ class _Launcher(Shell):
             self._add("SGLang" if "--model-path" in words else "vLLM", words)
 
     def _add(self, engine: str, arguments: list[str]) -> None:
+        if other := _OTHER_ACCELERATOR.search(" ".join([self._place.image, *arguments])):
+            engine += f" for {other[1]}"
         server = replace(self._here(), engine=engine, arguments=arguments)
         if "--help" not in "".join(arguments) and server not in self.servers:
             self.servers.append(server)

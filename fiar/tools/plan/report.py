@@ -4,21 +4,34 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from fiar.capacity import format_bytes
-from fiar.capacity.backend_order import why_p2p_is_off
-from fiar.capacity.profile import load_profile
+from fiar.capacity import (
+    LAYOUTS,
+    Capacity,
+    Plan,
+    Router,
+    TrtllmLayout,
+    format_bytes,
+    plan_workspace,
+)
+from fiar.capacity.backend_order import (
+    LARGEST_TIMED_BYTES,
+    backend_order,
+    served_bytes,
+    why_p2p_is_off,
+)
+from fiar.capacity.profile import Tuning, load_profile
+from fiar.capacity.route import COLLECTIVE
+from fiar.errors import UsageError
 from fiar.serving.backend_choice import choose_backend, why_no_peer_stores
 from fiar.serving.demands import Caller, Workload
 from fiar.serving.gpus import GpuModel
 from fiar.serving.settings import VARIABLES, read_settings
 from fiar.serving.vllm_releases import FUSE_BY_HAND, RELEASES, TESTED_RELEASES, Release
 from fiar.tools.plan import sglang
-from fiar.tools.plan.backends import Candidate, Machine, plan_backends
 from fiar.tools.plan.flags import Arguments, read_truth
 from fiar.tools.plan.server_command import ServerCommand
-from fiar.tools.plan.vllm.flags import shards_tokens
-from fiar.tools.plan.vllm.server import EAGER_SWITCH, batch_limits, load_server
-from fiar.tools.plan.vllm.verdict import judge
+from fiar.tools.plan.stock import judge
+from fiar.tools.plan.vllm import EAGER_SWITCH, batch_limits, load_server, shards_tokens
 
 _NULL_KEYS = """draft method num_speculative_tokens max_num_seqs max_num_batched_tokens vllm_version
     backend fusion_tokens fused_by"""
@@ -36,7 +49,7 @@ class Report:
         if "FIAR_PROFILE" in given:
             given["FIAR_PROFILE"] = command.host_path(given["FIAR_PROFILE"])
         self._settings = read_settings(given)
-        self.candidates: list[Candidate] = []
+        self.capacity: Capacity | None = None  # of the first backend
         self.notes = [*command.notes, *arguments.notes]
         self.values: dict[str, Any] = {
             "engine": command.engine,
@@ -51,6 +64,12 @@ class Report:
             **{key: [] for key in ("candidates", "demands", "stock")},
             "notes": self.notes,
         }
+
+    @property
+    def own_stock(self) -> dict[str, Any] | None:
+        """The verdict on the server's own release."""
+        verdicts = {stock["vllm_version"]: stock for stock in self.values["stock"]}
+        return verdicts.get(self.values["vllm_version"])
 
     def add_vllm(self, release: Release, stock_variables: dict[str, str]) -> None:
         """`stock_variables` hold for the server without fiar only."""
@@ -108,11 +127,11 @@ class Report:
 
     def add_sglang(self) -> None:
         flags, options = self._flags, sglang.read_options(self._flags)
-        hosts = (
-            (flags.nnodes, flags.pp_size or 1) if flags.nnodes else (options.tp, self._gpu.per_node)
-        )
+        per_node = self._gpu.per_node
+        if flags.nnodes:
+            per_node = max(options.tp * (flags.pp_size or 1) // flags.nnodes, 1)
         self.values.update(draft=sglang.draft_model(flags), method=flags.speculative_algorithm)
-        self.values.update(nodes=-(-hosts[0] // hosts[1]))
+        self.values.update(nodes=-(-options.tp // per_node))
         self.notes += [f"Not sure: {gap}." for gap in self._arguments.gaps]
         for flag, successor in sglang.REMOVED_FLAGS.items():
             if getattr(flags, flag[2:].replace("-", "_")):
@@ -143,9 +162,8 @@ class Report:
         plugins = command.variables.get(f"{engine}_PLUGINS", "fiar")
         if "fiar" not in plugins.replace(",", " ").split():
             self.notes.append(f"{engine}_PLUGINS leaves fiar out, so this server runs without it.")
-        if (nodes := self.values["nodes"]) > 1 and not self._gpu.has_fabric:
-            self.notes.append(f"No backend starts unless NVLink joins the group's {nodes} hosts.")
 
+        nodes = self.values["nodes"]
         is_on_pcie = not self._gpu.has_nvlink and nodes == 1 and deployment.tp in (4, 6, 8)
         reason = why_no_peer_stores(
             self._settings.backend,
@@ -157,36 +175,14 @@ class Report:
         if self._settings.backend == "auto":
             names = "NCCL_P2P_DISABLE", "NCCL_P2P_LEVEL"
             reason = why_p2p_is_off({name: command.variable(name) for name in names}) or reason
-        if not reason:
-            machine = Machine(self._gpu, nodes, self._granularity_bytes)
-            self.candidates, total_bytes = plan_backends(
-                wanted, deployment, machine, self._settings
-            )
-        if not self.candidates:
+        if reason or not self._add_backends(wanted, deployment):
             self._disable(reason or "FIAR_BACKEND or FIAR_PROFILE leaves no backend for these GPUs")
             return False
 
-        candidates = [
-            {
-                "backend": plan.layout.backend,
-                "buffer_bytes": plan.buffer_bytes,
-                "allocation_bytes": plan.allocation_bytes,
-                "capped": plan.capped,
-            }
-            for plan in (candidate.plan for candidate in self.candidates)
-        ]
-        self.values.update(
-            candidates[0],
-            candidates=candidates,
-            total_allocation_bytes=total_bytes,
-            share="unknown" if other_traffic else "all",
-            demands=[_demand(caller, self.candidates[0]) for caller in deployment.callers()],
-        )
-        profile = self._settings.profile
-        for tuning in load_profile(profile).tunings if profile else ():
-            if tuning.is_fallback_for_small_calls:
-                size = format_bytes(tuning.cutoff_bytes or 0)
-                self.notes.append(f"FIAR_PROFILE leaves calls of up to {size} to the engine.")
+        self.values["share"] = "unknown" if other_traffic else "all"
+        if nodes > 1 and not self._gpu.has_fabric:
+            self.values["share"] = "none"
+            self._disable(f"no backend starts unless NVLink joins the group's {nodes} hosts")
         if other_traffic:
             self.notes.append(
                 f"How much fiar takes is unknown: with {' and '.join(other_traffic)}, a model may "
@@ -194,13 +190,92 @@ class Report:
             )
         return True
 
+    def _add_backends(self, wanted: str | tuple[str, ...], deployment: Workload) -> bool:
+        """Those that the plugin would try, in its order, and what each would allocate."""
+        cap_bytes, limit_bytes = self._settings.max_workspace_bytes, deployment.cutoff_bytes()
+        tunings = list(
+            load_profile(self._settings.profile).tunings if self._settings.profile else ()
+        )
+        # A profile may begin with the fallback, up to a size from which its later entries serve.
+        floor_bytes = 0
+        if tunings and tunings[0].is_fallback_for_small_calls:
+            floor_bytes = tunings.pop(0).cutoff_bytes or 0
+            size = format_bytes(floor_bytes)
+            self.notes.append(f"FIAR_PROFILE leaves calls of up to {size} to the engine.")
+        measured = {tuning.backend: tuning for tuning in tunings}
+        names = backend_order(wanted, list(measured), batch_invariant=deployment.batch_invariant)
+        unfit = {
+            "mnnvl": not self._gpu.has_multicast,
+            "trtllm": self.values["nodes"] > 1 or float(self._gpu.capability) < 9,
+        }
+        cutoffs_bytes = {
+            name: min(limit_bytes, measured.get(name, Tuning(name)).cutoff_bytes or limit_bytes)
+            for name in names
+            if not unfit.get(name)
+        }
+        if floor_bytes and wanted not in LAYOUTS and not deployment.batch_invariant:
+            past_floor = [name for name, size in cutoffs_bytes.items() if size > floor_bytes]
+            cutoffs_bytes = {name: cutoffs_bytes[name] for name in past_floor if name in measured}
+        held = served_bytes(
+            {name: size for name, size in cutoffs_bytes.items() if name in measured}
+        )
 
-def _demand(caller: Caller, backend: Candidate) -> dict[str, Any]:
+        def plan(name: str, cutoff_bytes: int) -> Plan:
+            layout = LAYOUTS[name](deployment.tp)
+            if name != "host":  # whose unit is a page, and not the driver's
+                layout = replace(layout, granularity_bytes=self._granularity_bytes)
+            if isinstance(layout, TrtllmLayout):
+                layout = replace(layout, fp32=deployment.demands()[0].dtype == "float32")
+            return plan_workspace(
+                layout,
+                deployment.demands(),
+                cap_bytes,
+                cutoff_bytes=cutoff_bytes,
+                oneshot_limit_bytes=measured.get(name, Tuning(name)).oneshot_limit_bytes,
+            )
+
+        plans, refusals = {}, []
+        for name, cutoff_bytes in (cutoffs_bytes | held).items():
+            try:
+                plans[name] = plan(name, cutoff_bytes)
+            except UsageError as error:
+                refusals.append(str(error))
+        if not plans:
+            if refusals:
+                raise UsageError("; ".join(refusals))
+            return False
+
+        sizes = {name: found.allocation_bytes for name, found in plans.items()}
+        if held or COLLECTIVE in measured:
+            total_bytes = sum(sizes.get(name, 0) for name in held)
+        else:  # timing leaves one backend its full size, and the others the sizes that were timed
+            timed_bytes = min(limit_bytes, LARGEST_TIMED_BYTES)
+            small = {name: plan(name, timed_bytes).allocation_bytes for name in sizes}
+            total_bytes = sum(small.values()) + max(sizes[name] - small[name] for name in sizes)
+        keys = "buffer_bytes", "allocation_bytes", "capped"
+        candidates = [
+            {"backend": name, **{key: getattr(found, key) for key in keys}}
+            for name, found in plans.items()
+        ]
+        first = next(iter(plans))
+        crossover_bytes = measured.get(first, Tuning(first)).oneshot_limit_bytes
+        self.capacity = replace(plans[first].capacity, oneshot_limit_bytes=crossover_bytes)
+        router = Router(self.capacity, (cutoffs_bytes | held)[first])
+        self.values.update(
+            candidates[0],
+            candidates=candidates,
+            total_allocation_bytes=min(total_bytes, cap_bytes or total_bytes),
+            demands=[_demand(caller, router) for caller in deployment.callers()],
+        )
+        return True
+
+
+def _demand(caller: Caller, router: Router) -> dict[str, Any]:
     demand = caller.demand
     reach = min(demand.max_tokens, caller.max_tokens)
     routes = [
         {"tokens": [span[0], span[-1]], "route": route.kind, "reason": route.reason}
-        for span, route in backend.router.spans(demand.hidden, demand.dtype, reach)
+        for span, route in router.spans(demand.hidden, demand.dtype, reach)
     ]
     if reach < caller.max_tokens:
         tokens = [reach + 1, caller.max_tokens]
@@ -214,6 +289,6 @@ def _demand(caller: Caller, backend: Candidate) -> dict[str, Any]:
         "dtype": demand.dtype,
         "decode_tokens": list(caller.decode_tokens),
         "graph_tokens": list(caller.graph_tokens),
-        "usable_tokens": backend.plan.capacity.usable_tokens(demand.hidden, demand.dtype),
+        "usable_tokens": router.capacity.usable_tokens(demand.hidden, demand.dtype),
         "routes": routes,
     }

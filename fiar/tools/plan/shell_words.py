@@ -142,7 +142,7 @@ class Expander:
 
     def _spliced(self, node: Node, start: int, end: int | None, is_quoted: bool) -> str:
         """Those bytes of the node, with each child expanded in its place."""
-        data, pieces = node.text or b"", []
+        data, pieces = node.text or b"", list[str]()
         for child in node.named_children:
             if (offset := child.start_byte - node.start_byte) >= start:
                 pieces += _literal(data[start:offset].decode(), is_quoted)

@@ -1,8 +1,7 @@
 from fiar.capacity import MnnvlLayout, Router, plan_workspace
 from fiar.tools.plan.flags import read_arguments
 from fiar.tools.plan.server_command import ServerCommand
-from fiar.tools.plan.vllm.flags import FLAGS
-from fiar.tools.plan.vllm.server import load_server
+from fiar.tools.plan.vllm import FLAGS, load_server
 
 
 def read_server(words, variables, gpu, release):

@@ -10,7 +10,7 @@ from fiar.serving.gpus import GPUS
 from fiar.serving.vllm_releases import RELEASES
 from fiar.tools.plan.flags import read_arguments, read_truth, scan
 from fiar.tools.plan.server_command import ServerCommand
-from fiar.tools.plan.vllm.flags import FLAGS
+from fiar.tools.plan.vllm import FLAGS
 from tests.tools.plan import parser_jobs
 from tests.tools.plan.servers import read_server
 from tests.vllm.device import RELEASE, models

@@ -11,7 +11,7 @@ from fiar.errors import UsageError
 from fiar.tools.plan.flags import read_arguments
 from fiar.tools.plan.launch import find_servers
 from fiar.tools.plan.shell_words import MAX_CHARACTERS
-from fiar.tools.plan.vllm.flags import FLAGS as VLLM_FLAGS
+from fiar.tools.plan.vllm import FLAGS as VLLM_FLAGS
 
 CONFIG = {"hidden_size": 4096, "dtype": "bfloat16"}
 FLAGS = "-tp 4 --max-num-seqs 48"
@@ -121,6 +121,11 @@ def test_a_compose_file_gives_its_variables(cli, m, variables):
     assert plan(cli, f"environment: {variables}\ncommand: {m} -tp 8")["backend"] == "mnnvl"
 
 
+@pytest.mark.parametrize("line", ["ENV FIAR_BACKEND=mnnvl", "ENV FIAR_BACKEND mnnvl"])
+def test_a_dockerfile_gives_its_variables(cli, m, line):
+    assert plan(cli, f"FROM base\n{line}\nCMD vllm serve {m} -tp 8")["backend"] == "mnnvl"
+
+
 def test_every_kind_of_parallelism_counts_towards_the_hosts(cli, m):
     assert plan(cli, "vllm serve ./m -tp 8 -pp 2 -dp 2 -pcp 2 --nnodes 16")["nodes"] == 2
 
@@ -182,6 +187,8 @@ def test_a_bad_yaml_file_is_refused(cli, m, text):
     ("command", "cause"),
     [
         ("vllm bench serve --model ./m", "starts no server"),
+        ("docker run rocm/vllm:1 vllm serve ./m -tp 8", "vLLM for rocm"),
+        ("sglang serve --model-path ./m --device npu --tp 8", "NVIDIA GPUs only"),
         ("# nothing", "starts no server"),
         ("vllm serve -tp 8 --port 1", "no model is named"),
         ("vllm serve $(touch ran) -tp 8", "$(touch ran), which cannot be known"),

@@ -210,11 +210,11 @@ def test_a_path_stays_text(cli, model):
 
 
 def test_the_plot_shows_the_buffer_and_the_hole(cli, model):
-    from fiar.capacity import MnnvlLayout, Plan
-    from fiar.tools.plan.plot import draw
+    from fiar.capacity import Capacity, MnnvlLayout
+    from fiar.tools.plots import draw_plan
 
     report = cli.json("plan", model(DSPARK), "--tp", 8, "--max-workspace=2MiB", "--backend=mnnvl")
-    (axes,) = draw(report, Plan(MnnvlLayout(8), report["buffer_bytes"], capped=True)).axes
+    (axes,) = draw_plan(report, Capacity(MnnvlLayout(8), report["buffer_bytes"]), None).axes
     needed, buffer = axes.lines[:2]
     assert buffer.get_ydata()[0] == 698368
     assert [n for n, size in needed.get_xydata() if n < 27 and size > 698368] == [7, 8, 9, 25, 26]

@@ -10,7 +10,7 @@ import pytest
 
 from fiar.serving import vllm_releases as releases
 from fiar.serving.gpus import GPUS
-from fiar.tools.plan.vllm.stock import StockVllm
+from fiar.tools.plan.stock import StockVllm
 from tests.tools.plan import stock_jobs
 from tests.tools.plan.servers import mnnvl_router, read_server
 from tests.vllm.device import RELEASE, models

@@ -3,7 +3,6 @@
 import pytest
 
 from fiar.capacity.profile import Profile, Tuning, save_profile
-from fiar.tools.plan.text import own_stock
 
 LLAMA = {"hidden_size": 7168, "dtype": "bfloat16"}
 NARROW = """-tp 8 -sc '{"model": "small", "num_speculative_tokens": 3}'"""
@@ -17,6 +16,10 @@ def plan(cli, model):
         return form("plan", *own, "--", f"{variables} vllm serve {model(config)} {flags}")
 
     return run
+
+
+def own_stock(report):
+    return next(s for s in report["stock"] if s["vllm_version"] == report["vllm_version"])
 
 
 def crashes(stock):
@@ -241,3 +244,9 @@ def test_expandable_segments_leave_the_verdict_open(plan):
 def test_backends_need_access_to_peers(plan, gpu, variables, flags, backends):
     report = plan(flags, "--gpu", gpu, variables=variables)
     assert [candidate["backend"] for candidate in report["candidates"]] == backends
+
+
+def test_hosts_with_no_nvlink_between_them_leave_fiar_nothing(cli, plan):
+    assert plan("-tp 16", "--gpu", "h200")["share"] == "none"
+    assert "the same with fiar" in plan("-tp 16", "--gpu", "h200", form=cli.text)
+    assert plan("-tp 16", "--gpu", "gb200")["share"] == "all"

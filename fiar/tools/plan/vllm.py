@@ -3,23 +3,96 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from types import SimpleNamespace
+from typing import Any
 
 from fiar.attention.padding_graphs import capped_sizes, prefill_grid, request_grid
+from fiar.capacity import parse_bytes
 from fiar.errors import UsageError
 from fiar.serving import vllm_releases as releases
 from fiar.serving.config_files import ModelConfig, merged
 from fiar.serving.demands import STANDALONE, Deployment, GraphSettings, SizeLimits
 from fiar.serving.gpus import GpuModel
-from fiar.serving.widths import MAX_WIDTH, architectures, read_dtype, read_widths, settings
-from fiar.tools.plan.flags import Arguments, one_of, read_truth
+from fiar.serving.widths import (
+    MAX_WIDTH,
+    ModelWidths,
+    architectures,
+    read_count,
+    read_dtype,
+    read_widths,
+    settings,
+)
+from fiar.tools.plan.flags import (
+    Arguments,
+    Flags,
+    one_of,
+    read_counts,
+    read_dtype_flag,
+    read_limit,
+    read_object,
+    read_text,
+    read_truth,
+)
 from fiar.tools.plan.server_command import ServerCommand
-from fiar.tools.plan.vllm.compilation import Compilation, read_compilation
-from fiar.tools.plan.vllm.speculation import Speculation, load_speculation, speculative_config
+from fiar.tools.plan.speculation import Speculation, load_speculation, speculative_config
 
 EAGER_SWITCH, BACKEND = "VLLM_ALLREDUCE_USE_FLASHINFER", "VLLM_FLASHINFER_ALLREDUCE_BACKEND"
 _EXPERT_KEYS = ("num_experts", "moe_num_experts", "n_routed_experts", "num_local_experts")
 _BATCHED_ALL2ALL = ("deepep_low_latency", "nixl_ep", "mooncake_ep", "alltoall_batched")
 _BATCHED_ALL2ALL_TOKENS = 256
+_COMPILE_MODES = ("none", "stock_torch_compile", "dynamo_trace_once", "vllm_compile", *"0123")
+_GRAPH_MODES = {"0": "NONE", "1": "PIECEWISE", "2": "FULL"}
+_MAX_CAPTURE_SIZES = 4096
+# These take each rank's share of the tokens, so a model that uses them keeps its tokens sharded.
+_SHARDING_MOE_BACKENDS = ("deep_gemm_mega_moe", "flashinfer_moe_ep")
+
+FLAGS: Flags = {
+    "--model": read_text,
+    "--config": read_text,
+    "--revision": read_text,
+    "--hf-config-path": read_text,
+    "--hf-overrides": read_object,
+    "--language-model-only": read_truth,
+    "--dtype": read_dtype_flag,
+    "--tensor-parallel-size -tp --tp": read_count,
+    "--pipeline-parallel-size -pp": read_count,
+    "--prefill-context-parallel-size -pcp": read_count,
+    "--decode-context-parallel-size -dcp": read_count,
+    "--data-parallel-size -dp": read_count,
+    "--enable-expert-parallel -ep": read_truth,
+    "--moe-backend": read_text,
+    "--kernel-config": read_object,
+    "--all2all-backend": read_text,
+    "--nnodes -n": read_count,
+    "--spec-model --draft --speculative-model": read_text,
+    "--spec-method": read_text,
+    "--spec-tokens --num-speculative-tokens": read_count,
+    "--speculative-config -sc": read_object,
+    "--max-num-seqs": read_limit,
+    "--max-num-batched-tokens": read_limit,
+    "--max-model-len": read_limit,
+    "--enable-chunked-prefill": read_truth,
+    "--performance-mode": one_of("balanced", "interactivity", "throughput"),
+    "--enforce-eager": read_truth,
+    "--optimization-level -O": one_of("0", "1", "2", "3"),
+    "--compilation-config -cc": read_object,
+    "--cudagraph-capture-sizes": read_counts,
+    "--max-cudagraph-capture-size": read_limit,
+    "--disable-custom-all-reduce": read_truth,
+    "--enable-sleep-mode": read_truth,
+    "--enable-dbo": read_truth,
+    "--ubatch-size": read_text,
+    "--additional-config": read_object,
+    "--monokernel": read_truth,
+}
+
+
+def shards_tokens(given: SimpleNamespace) -> bool:
+    """Whether experts take sharded tokens, with a reduce-scatter in the all-reduce's place."""
+    backend = str(given.moe_backend or (given.kernel_config or {}).get("moe_backend"))
+    is_sharding = backend.lower().replace("-", "_").startswith(_SHARDING_MOE_BACKENDS)
+    return bool(given.enable_expert_parallel) and (
+        is_sharding or (given.data_parallel_size or 1) > 1
+    )
 
 
 @dataclass(frozen=True)
@@ -30,12 +103,24 @@ class VllmServer:
     release: releases.Release
     target: ModelConfig
     speculation: Speculation
-    compilation: Compilation
+    compilation: dict[str, Any]  # --compilation-config and its pass_config, in one
     gaps: list[str]  # what could not be read, and may change any verdict
 
     def switch(self, name: str, default: bool = False) -> bool:
         value = self.command.variable(name)
         return read_truth(value, name) if value else default
+
+    def has_pass(self, key: str) -> bool | None:
+        """None leaves it to vLLM's default."""
+        value = self.compilation.get(key)
+        return None if value is None else read_truth(str(value), key)
+
+    def sizes(self, key: str) -> tuple[int, ...] | None:
+        if (sizes := self.compilation.get(key)) is None:
+            return None
+        if not isinstance(sizes, list) or len(sizes) > _MAX_CAPTURE_SIZES:
+            raise UsageError(f"{key} must be a list of at most {_MAX_CAPTURE_SIZES} numbers")
+        return tuple(read_count(size, f"each of {key}") for size in sizes)
 
     def with_variables(self, variables: dict[str, str]) -> "VllmServer":
         return replace(self, command=self.command.with_variables(variables))
@@ -60,7 +145,8 @@ class VllmServer:
     @property
     def is_compiled(self) -> bool:
         is_off = self.flags.enforce_eager or self.switch("TORCH_COMPILE_DISABLE")
-        return self.compilation.compiled and not (is_off or self._has_breakable_graphs)
+        mode = one_of(*_COMPILE_MODES)(str(self.compilation["mode"]), "mode")
+        return mode in ("3", "vllm_compile") and not (is_off or self._has_breakable_graphs)
 
     @property
     def is_specialised(self) -> bool:
@@ -81,28 +167,20 @@ class VllmServer:
 
     def deployment(self) -> Deployment:
         requests, tokens = batch_limits(self.flags, self.release, self.gpu, self.target)
-        target, drafter = (
-            config and read_widths(config.values, config.file)
-            for config in (self.target, self.speculation.drafter)
-        )
-        if self.flags.language_model_only:
-            target, drafter = (
-                widths and replace(widths, has_encoder=False) for widths in (target, drafter)
-            )
-        assert target
+        drafter = self.speculation.drafter
         stated = read_dtype(self.target.values, self.target.file)
         return Deployment(
             tp=self.tp,
             dtype=self.flags.dtype or ("float16" if stated == "float16" else "bfloat16"),
-            target=target,
+            target=self._widths(self.target),
             limits=self._limits(),
             max_num_seqs=requests,
             max_num_batched_tokens=tokens,
-            drafter=drafter,
+            drafter=drafter and self._widths(drafter),
             method=self.speculation.method,
             num_speculative_tokens=self.speculation.tokens,
             graphs=self._graphs(requests, tokens),
-            widens_fusion=self.compilation.fusion_bytes is None and not self.has_microbatches,
+            widens_fusion=self._fusion_bytes is None and not self.has_microbatches,
             batch_invariant=self.switch("VLLM_BATCH_INVARIANT"),
         )
 
@@ -112,7 +190,7 @@ class VllmServer:
         kinds = {
             "expert parallelism": flags.enable_expert_parallel,
             "data-parallel attention": (flags.data_parallel_size or 1) > 1 and self._has_experts,
-            "sequence parallelism": self.compilation.splits_sequences,
+            "sequence parallelism": self.has_pass("enable_sp") or self.has_pass("fuse_gemm_comms"),
             "decode context parallelism": (flags.decode_context_parallel_size or 1) > 1,
             "prefill context parallelism": (flags.prefill_context_parallel_size or 1) > 1,
         }
@@ -125,11 +203,8 @@ class VllmServer:
         if not self.flags.dtype and stated != dtype:
             yield f"The config gives {stated or 'no dtype'}: assumed {dtype}, as vLLM does."
         yield from self.speculation.notes
-        if drafter and (own := read_dtype(drafter.values, drafter.file)) not in (
-            None,
-            stated,
-            dtype,
-        ):
+        own = drafter and read_dtype(drafter.values, drafter.file)
+        if own not in (None, stated, dtype):
             yield f"The drafter's config says {own}; it runs in the target's {dtype}."
         if self.flags.performance_mode == "interactivity":
             yield "The graph sizes leave out that interactivity captures every count to 32."
@@ -144,34 +219,48 @@ class VllmServer:
         default = self.is_one_of(self.release.uncompiled_architectures)
         return self.switch("VLLM_USE_BREAKABLE_CUDAGRAPH", default)
 
+    @property
+    def _fusion_bytes(self) -> int | None:
+        size = self.compilation.get(key := "fi_allreduce_fusion_max_size_mb")
+        if size is None:
+            return None
+        return parse_bytes(size if str(size)[-1:].isalpha() else f"{size}MiB", key)
+
+    def _count(self, key: str) -> int:
+        return read_count(self.compilation[key], key) if self.compilation.get(key) else 0
+
+    def _widths(self, config: ModelConfig) -> ModelWidths:
+        widths = read_widths(config.values, config.file)
+        return replace(widths, has_encoder=False) if self.flags.language_model_only else widths
+
     def _limits(self) -> SizeLimits:
         default = self.release.fusion_bytes(self.gpu, self.tp)
-        fuses = self.is_compiled and self.compilation.fuses is not False
+        fuses = self.is_compiled and self.has_pass("fuse_allreduce_rms") is not False
         fuses &= self.gpu.has_multicast and self.tp in releases.FUSION_WORLD_SIZES
         is_eager = default and self.switch(EAGER_SWITCH, self.release.eager_by_default)
         is_eager = is_eager and not self.switch("VLLM_BATCH_INVARIANT")
         return SizeLimits(
-            fusion_bytes=(self.compilation.fusion_bytes or default) if fuses else None,
+            fusion_bytes=(self._fusion_bytes or default) if fuses else None,
             helper_bytes=default,
             eager_bytes=(self.tuned_eager_bytes or default) if is_eager else None,
         )
 
     def _graphs(self, requests: int, tokens: int) -> GraphSettings:
-        given, capability = self.compilation, self.gpu.capability
-        mode = "NONE" if self.flags.enforce_eager else given.cudagraph_mode
+        mode, capability = str(self.compilation["cudagraph_mode"]).upper(), self.gpu.capability
+        mode = "NONE" if self.flags.enforce_eager else _GRAPH_MODES.get(mode, mode)
         if "PIECEWISE" in mode and not (self.is_compiled or self._has_breakable_graphs):
             mode = self.release.uncompiled_graph_mode if "FULL" in mode else "NONE"
-        shared = given.sizes("cudagraph_capture_sizes")
-        if shared is None and (most := given.count("max_cudagraph_capture_size")):
+        shared = self.sizes("cudagraph_capture_sizes")
+        if shared is None and (most := self._count("max_cudagraph_capture_size")):
             shared = capped_sizes(most, tokens)
         rules = self.release.graph_rules or ("0.27-v2" if self._runs_on_v2() else "0.27-v1")
         if rules != "0.35":  # there is only the one list of sizes
             return GraphSettings(rules, capability, mode, shared)
-        prefill = given.sizes("prefill_cudagraph_capture_token_sizes")
-        if prefill is None and (most := given.count("max_prefill_cudagraph_capture_tokens")):
+        prefill = self.sizes("prefill_cudagraph_capture_token_sizes")
+        if prefill is None and (most := self._count("max_prefill_cudagraph_capture_tokens")):
             prefill = prefill_grid(min(most, tokens))
-        decode = given.sizes("decode_cudagraph_capture_request_sizes")
-        if decode is None and (most := given.count("max_decode_cudagraph_capture_requests")):
+        decode = self.sizes("decode_cudagraph_capture_request_sizes")
+        if decode is None and (most := self._count("max_decode_cudagraph_capture_requests")):
             decode = request_grid(min(most, requests))
         return GraphSettings(rules, capability, mode, shared, prefill, decode)
 
@@ -201,9 +290,23 @@ def load_server(
         gaps.append("with expandable_segments:True, vLLM's own all-reduce may abort after capture")
     target = replace(target, values=merged(target.values, flags.hf_overrides or {}))
     speculation = load_speculation(command, target, flags.revision, speculative)
-    return VllmServer(
-        command, flags, gpu, release, target, speculation, read_compilation(flags), gaps
-    )
+    return VllmServer(command, flags, gpu, release, target, speculation, _compilation(flags), gaps)
+
+
+def _compilation(flags: SimpleNamespace) -> dict[str, Any]:
+    """The optimization level fills in what the config and its own flags leave open."""
+    level, config = int(flags.optimization_level or 2), flags.compilation_config or {}
+    passes = config.get("pass_config") or {}
+    if not isinstance(passes, dict):
+        raise UsageError(f"pass_config must be a JSON object, not {passes!r:.60}")
+    given = [*config.items(), *passes.items()]
+    given += [item for item in vars(flags).items() if "cudagraph_capture" in item[0]]
+    defaults = {
+        "mode": 3 if level else 0,
+        "cudagraph_mode": level if level < 2 else "FULL_AND_PIECEWISE",
+        "fuse_allreduce_rms": False if level < 2 else None,
+    }
+    return defaults | {key: value for key, value in given if value is not None}
 
 
 def batch_limits(

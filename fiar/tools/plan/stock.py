@@ -6,19 +6,29 @@ played through to the workspace that it leaves, and every caller is then checked
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Any, Literal
 
-from fiar.capacity import Capacity, MnnvlLayout, element_bytes
+from fiar.capacity import LAYOUTS, Capacity, MnnvlLayout, element_bytes
 from fiar.capacity.buffer import merge_ranges
+from fiar.capacity.layouts import VECTOR_BYTES
 from fiar.capacity.units import round_down
+from fiar.serving import vllm_releases as releases
 from fiar.serving.demands import MARKOV_SOURCE, STANDALONE, Caller, SizeLimits
-from fiar.tools.plan.vllm.server import VllmServer
+from fiar.tools.output import range_pairs
+from fiar.tools.plan.vllm import EAGER_SWITCH, VllmServer
 
 # The capacity error; a misaligned address in the kernel; no fusion; another all-reduce.
 Effect = Literal["crash", "fault", "unfused", "bypass"]
 CallPath = Literal["fused", "eager", "hand-written"]
 Order = Literal["first", "restart", "markov", "hand-written"]
 CreatedFor = tuple[int, int]  # tokens, hidden
+_FALLBACK = "on trtllm, which vLLM takes where a host has no multicast"
+_CONDITIONS = {
+    "first": "",
+    "restart": "on a restart from the compile cache",
+    "markov": "if the Markov head is all-reduced, as it is up to 0.26",
+    "hand-written": "if a hand-written fused call comes first",
+}
 
 
 @dataclass(frozen=True)
@@ -56,7 +66,8 @@ class StockVllm:
                         yield Hazard(effect, caller, path, spans, start)
 
     def callers(self, order: Order) -> list[Caller]:
-        return [each for each in self._callers if order == "markov" or each.source != MARKOV_SOURCE]
+        left_out = None if order == "markov" else MARKOV_SOURCE
+        return [caller for caller in self._callers if caller.source != left_out]
 
     def starts(self) -> list[Start]:
         if self._limits.largest_bytes is None:
@@ -96,17 +107,10 @@ class StockVllm:
 
     def fused_tokens(self, caller: Caller) -> int:
         """The pass fuses whole compile ranges: those that end within its bound."""
-        most = self.deployment.max_num_batched_tokens
-        ends = {
-            most,
-            *(
-                end
-                for end in self.server.compilation.sizes("compile_ranges_endpoints") or ()
-                if end > 1
-            ),
-        }
-        ends |= {self._wanted_fused_tokens(each) for each in self._callers}
-        return max(end for end in {0, *ends} if end <= self._pass_tokens(caller))
+        given = [end for end in self.server.sizes("compile_ranges_endpoints") or () if end > 1]
+        wanted = map(self._wanted_fused_tokens, self._callers)
+        ends = 0, self.deployment.max_num_batched_tokens, *given, *wanted
+        return max(end for end in ends if end <= self._pass_tokens(caller))
 
     @property
     def _layout(self) -> MnnvlLayout:
@@ -146,11 +150,11 @@ class StockVllm:
     def warm_up_calls(self, order: Order) -> list[tuple[Caller, int]]:
         """Each caller's largest batch, as when vLLM profiles memory; then smaller ones."""
         callers = self.callers(order)
-        calls = [(each, each.max_tokens) for each in callers]
-        for each in callers:
-            eager_tokens = self._within(self._limits.eager_bytes, each.hidden)
-            tokens = min(max(self.fused_tokens(each), eager_tokens), each.max_tokens)
-            calls += [(each, tokens)] if tokens else []
+        calls = [(caller, caller.max_tokens) for caller in callers]
+        for caller in callers:
+            eager_tokens = self._within(self._limits.eager_bytes, caller.hidden)
+            tokens = min(max(self.fused_tokens(caller), eager_tokens), caller.max_tokens)
+            calls += [(caller, tokens)] if tokens else []
         return calls
 
     def _replay(self, order: Order) -> Start | None:
@@ -192,9 +196,8 @@ class StockVllm:
     ) -> Iterator[tuple[Effect, CallPath, list[range]]]:
         buffer_bytes, shape = self.buffer_bytes(start), (caller.hidden, self.deployment.dtype)
         if self.backend == "trtllm":
-            admitted = working = [
-                range(1, self._within(buffer_bytes // self.server.tp, shape[0]) + 1)
-            ]
+            tokens_made_for = self._within(buffer_bytes // self.server.tp, caller.hidden)
+            admitted = working = [range(1, tokens_made_for + 1)]
         else:
             aligned_bytes = round_down(buffer_bytes, self._layout.buffer_alignment_bytes)
             admitted = Capacity(self._layout, aligned_bytes).auto_tokens(*shape)
@@ -213,3 +216,96 @@ def _without(span: range, others: Iterable[range]) -> list[range]:
         pieces.append(range(start, min(other.start, span.stop)))
         start = max(start, other.stop)
     return [*pieces, range(start, span.stop)]
+
+
+def judge(server: VllmServer, granularity_bytes: int) -> dict[str, Any]:
+    """An entry of the report's `stock`."""
+    backend = "trtllm" if server.backend == "trtllm" else "mnnvl"
+    stock = StockVllm(server, backend, granularity_bytes)
+    buffer_bytes, allocation_bytes, refusal = None, 0, None
+    if starts := stock.starts():
+        buffer_bytes = stock.buffer_bytes(starts[0])
+        layout = LAYOUTS[backend](server.tp, granularity_bytes)
+        allocation_bytes = layout.allocation_bytes(buffer_bytes - buffer_bytes % 32)
+        if backend == "trtllm" and server.nodes > 1:
+            refusal = f"vLLM refuses trtllm across hosts, and this group spans {server.nodes}"
+
+    hazards = _hazards(server, backend, granularity_bytes)
+    if server.backend == "auto" and server.nodes == 1:
+        known = {(h["source"], h["path"]) for h in hazards if h["effect"] == "crash"}
+        hazards += [
+            hazard
+            for hazard in _hazards(server, "trtllm", granularity_bytes, _FALLBACK)
+            if hazard["effect"] == "crash" and (hazard["source"], hazard["path"]) not in known
+        ]
+    unknown = list(_unknown(stock))
+    # A fault depends on the driver's allocation unit, so it is never certain.
+    fatal = {(h["effect"], h["when"]) for h in hazards if h["effect"] in ("crash", "fault")}
+    verdict = "may crash" if fatal else "unknown" if unknown else "no crash"
+    return {
+        "vllm_version": server.release.name,
+        "verdict": "crash" if refusal or ("crash", "always") in fatal else verdict,
+        "compiled": server.is_compiled,
+        "backend": backend,
+        "buffer_bytes": buffer_bytes,
+        "allocation_bytes": allocation_bytes,
+        "refusal": refusal,
+        "hazards": hazards,
+        "unknown": unknown,
+    }
+
+
+def _hazards(
+    server: VllmServer, backend: str, granularity_bytes: int, condition: str = ""
+) -> list[dict[str, Any]]:
+    """Each once, under the most ordinary start that has it."""
+    variants = {"": server}
+    if not (server.command.variable(EAGER_SWITCH) or server.release.eager_by_default):
+        variants[f"with {EAGER_SWITCH}=1"] = server.with_variables({EAGER_SWITCH: "1"})
+    distinct: dict[object, dict[str, Any]] = {}
+    for switch, variant in variants.items():
+        stock = StockVllm(variant, backend, granularity_bytes)
+        for hazard in stock.hazards():
+            caller, spans = hazard.caller, hazard.tokens
+            conditions = filter(None, [condition, switch, _CONDITIONS[hazard.start.order]])
+            entry = {
+                "effect": hazard.effect,
+                "source": caller.source,
+                "hidden": caller.hidden,
+                "path": hazard.path,
+                "tokens": range_pairs(spans),
+                "graph_tokens": [
+                    n for n in caller.graph_tokens if any(n in span for span in spans)
+                ],
+                "when": ", ".join(conditions) or "always",
+                "backend": backend,
+                "created_for": list(hazard.start.made_for),
+                "buffer_bytes": stock.buffer_bytes(hazard.start),
+            }
+            distinct.setdefault((hazard.effect, caller.source, hazard.path, spans), entry)
+    return list(distinct.values())
+
+
+def _unknown(stock: StockVllm) -> Iterator[str]:
+    server, deployment = stock.server, stock.deployment
+    yield from server.gaps
+    if stock.release.name not in releases.TESTED_RELEASES:
+        yield f"the planner is tested against {', '.join(releases.TESTED_RELEASES)} only"
+    row_bytes = [caller.hidden * element_bytes(deployment.dtype) for caller in deployment.callers()]
+    unmodelled = {
+        "a model with all-reduce code of its own": server.is_one_of(releases.OWN_ALL_REDUCE),
+        "specialised decoding (--monokernel)": server.is_specialised,
+        "fuse_allreduce_rms under VLLM_BATCH_INVARIANT": (
+            deployment.batch_invariant and server.has_pass("fuse_allreduce_rms")
+        ),
+    }
+    if stock.starts():
+        unmodelled |= dict.fromkeys(server.other_traffic(), True) | {
+            "micro-batches on one workspace": server.has_microbatches,
+            "hosts with no NVLink between them": server.nodes > 1 and not server.gpu.has_fabric,
+            f"a row that is no multiple of {VECTOR_BYTES} bytes": any(
+                size % VECTOR_BYTES for size in row_bytes
+            ),
+        }
+    if cases := [case for case, holds in unmodelled.items() if holds]:
+        yield f"the planner cannot judge {', or '.join(cases)}"

@@ -4,6 +4,7 @@ import ctypes
 import functools
 import struct
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
@@ -107,6 +108,18 @@ def sender(operands: Operands, tiling: Tiling, loads_early: bool) -> Callable[..
 def pause(operands: Operands, pause_ns: int) -> None:
     """A kernel that stands for an all-reduce beside this GEMM."""
     _check(_load(_build_for(operands)).fiar_pause(pause_ns, _stream(operands.weight)))
+
+
+def compile_all_buckets(operands: Operands) -> None:
+    """Side by side, for a caller that will go on to every token count."""
+    _compile_all_buckets(_build_for(operands)._replace(tokens=MAX_TOKENS))
+
+
+@functools.cache
+def _compile_all_buckets(build: Build) -> None:
+    with ThreadPoolExecutor() as pool:  # a failure is reported when that kernel is loaded
+        for tokens in {padded_tokens(tokens) for tokens in range(1, MAX_TOKENS + 1)}:
+            pool.submit(build._replace(tokens=tokens).compile)
 
 
 @functools.cache

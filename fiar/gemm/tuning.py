@@ -140,5 +140,6 @@ def _with_random_x(operands: Operands) -> Operands:
     generator = torch.Generator(x.device).manual_seed(0)
     x = torch.randn(x.shape, generator=generator, device=x.device).to(x.dtype)
     if x_scales is not None:
-        x_scales = torch.empty_like(x_scales).uniform_(0.01, 0.02, generator=generator)
+        x_scales = x_scales.new_empty_strided(x_scales.shape, x_scales.stride())  # padding and all
+        x_scales.uniform_(0.01, 0.02, generator=generator)
     return operands._replace(x=x, x_scales=x_scales)

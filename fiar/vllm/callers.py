@@ -5,9 +5,11 @@ from typing import Any
 
 import torch
 
+from fiar.serving import fusion_calls
 from fiar.serving.traffic import CallKind
 from fiar.serving.workspace import WorkspaceProxy
 from fiar.vllm import worker
+from fiar.vllm.linear_op import note_call
 
 
 def create_workspace(original: Any, *args: Any, **kwargs: Any) -> Any:
@@ -34,6 +36,16 @@ def all_reduce(original: Any, eager: Any, input_tensor: torch.Tensor) -> torch.T
     """vLLM's takes only two dimensions, and its Transformers backend has three."""
     live = worker.workspace()
     return original(input_tensor) if live is None else live.all_reduce(input_tensor)
+
+
+def allreduce_fusion(original: Any, *args: Any, **call: Any) -> Any:
+    if (
+        type(live := call.get("workspace")) is WorkspaceProxy
+        and call.get("residual_in") is not None
+    ):
+        out = call.get("norm_out") if call.get("quant_out") is None else call["quant_out"]
+        note_call(live, call["residual_in"], out)
+    return fusion_calls.allreduce_fusion(original, *args, **call)
 
 
 def can_use_flashinfer(

@@ -15,6 +15,8 @@ _CONFIG = "vllm.config.vllm"
 _GROUPS = "vllm.distributed.parallel_state"
 _WORKER = "vllm.v1.worker.worker_base"
 _COMMUNICATOR = "vllm.distributed.device_communicators.cuda_communicator"
+_LINEAR = "vllm.model_executor.layers.linear"
+_FP8 = "vllm.model_executor.kernels.linear.fp8"
 _PASS = "vllm.compilation.passes.fusion.allreduce_rms_fusion"
 
 # What the plugin reads of a config.
@@ -107,7 +109,7 @@ _REQUIRED = (
             "allreduce_fusion",
             ("input", "workspace", "pattern", "use_oneshot", "weight_bias"),
         ),
-        "fiar.serving.fusion_calls:allreduce_fusion",
+        ".callers:allreduce_fusion",
         (
             using(
                 _PASS,
@@ -165,6 +167,35 @@ if _RELEASE >= [0, 34]:
                 *("_get_workspace", "hidden_states", "tp_size"),
             ),
             ".callers:get_quant_workspace",
+        )
+    ]
+if _RELEASE >= [0, 35]:
+    _OPTIONAL["fiar's GEMM"] = [
+        Patch(
+            Expectation("vllm.model_executor.model_loader.base_loader", "BaseModelLoader.__init__"),
+            ".linears:init_loader",
+            (
+                using(_LINEAR, "LinearBase.__init__", "has_bias", "input_size", "params_dtype"),
+                using(_LINEAR, "RowParallelLinear", "quant_method", "apply"),
+                using(_LINEAR, "UnquantizedLinearMethod.apply", "_gemm_impl"),
+                exactly(_LINEAR, "UnquantizedLinearMethod.apply", "self", "layer", "x", "bias"),
+                using(
+                    f"{_FP8}.base",
+                    "Fp8LinearKernel",
+                    *("apply_scaled_mm", "get_output_padding", "layer_param_names"),
+                ),
+                exactly(
+                    f"{_FP8}.base",
+                    "Fp8LinearKernel.apply_scaled_mm",
+                    *("self", "A", "B", "out_dtype", "As", "Bs", "bias", "output_shape"),
+                ),
+                using(f"{_FP8}.block_base", "Fp8BlockLinearKernel", "apply_input_quant"),
+                exactly(
+                    f"{_FP8}.block_base",
+                    "Fp8BlockLinearKernel.apply_block_scaled_mm",
+                    *("self", "A", "B", "As", "Bs"),
+                ),
+            ),
         )
     ]
 

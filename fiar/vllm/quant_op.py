@@ -13,6 +13,7 @@ from fiar.patterns.rmsnorm import RmsNorm
 from fiar.patterns.scaling import FP8
 from fiar.serving.norms import quantise
 from fiar.vllm import worker
+from fiar.vllm.linear_op import note_call
 
 
 class Format(NamedTuple):
@@ -91,6 +92,7 @@ def _run(
         normed.view_as(rows) if keep_norm else None,
     )
     norm = RmsNorm(weight, residual.view_as(rows), eps, weight_bias)
+    note_call(workspace, rows, values)
     values, written = quantise(workspace, rows, norm, form.quantiser(scale), out)
     workspace.count(rows, "norm+" * keep_norm + form.name)
     return values, written.view(scales.shape) if form.name == "mxfp8" else scales, added, normed

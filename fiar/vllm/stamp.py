@@ -1,5 +1,6 @@
 """What the plugin leaves in a VllmConfig: `additional_config["fiar"]`."""
 
+import os
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -10,6 +11,7 @@ from fiar.serving.settings import given_variables
 from fiar.vllm import SWITCH, plugin
 
 KEY = "fiar"
+_GEMM_MODES = {"auto": "auto", "1": "auto", "off": "off", "0": "off", "always": "always"}
 
 
 class StockSettings(NamedTuple):
@@ -59,6 +61,9 @@ def put_stamp(config: Any, deployment: Deployment, stock: StockSettings) -> Stam
     if not isinstance(others, dict):
         raise UsageError(f"fiar needs additional_config to be a dict, not {type(others).__name__}")
     drafter = deployment.active_drafter
+    variables = {**getattr(others.get(KEY), "variables", {}), **given_variables()}
+    if given := os.environ.get("FIAR_GEMM", "").strip():
+        variables["FIAR_GEMM"] = given
     stamp = Stamp(
         version=fiar.__version__,
         fusion_tokens=deployment.fusion_token_bound(),
@@ -69,11 +74,27 @@ def put_stamp(config: Any, deployment: Deployment, stock: StockSettings) -> Stam
         drafter_method=drafter and deployment.method,
         max_num_batched_tokens=deployment.max_num_batched_tokens,
         has_microbatches=config.parallel_config.use_ubatching,
+        gemm=_gemm_mode(config, deployment, variables.get("FIAR_GEMM", "auto").lower()),
     )
-    stamp.variables = {**getattr(others.get(KEY), "variables", {}), **given_variables()}
+    stamp.variables = variables
     stamp.stock = getattr(others.get(KEY), "stock", stock)  # a derived config starts from fiar's
     config.additional_config = {**others, KEY: stamp}  # the caller's dict stays as it is
     return stamp
+
+
+def _gemm_mode(config: Any, deployment: Deployment, wanted: str) -> str:
+    """FIAR_GEMM, or 'off' for a server in which fiar's GEMM would be wrong or gain nothing."""
+    from vllm.platforms import current_platform
+
+    if wanted not in _GEMM_MODES:
+        raise UsageError(f"FIAR_GEMM must be auto, off or always, not {wanted!r:.60}")
+    offload, capability = config.offload_config, current_platform.get_device_capability()
+    # The GEMM loads its weight early, so nothing may copy weights in during a forward pass.
+    offloads = offload.uva.cpu_offload_gb or offload.prefetch.offload_group_size
+    if offloads or deployment.batch_invariant or not capability or capability.major not in (9, 10):
+        return "off"
+    has_graphs = config.compilation_config.cudagraph_mode.name != "NONE"
+    return "off" if _GEMM_MODES[wanted] == "auto" and not has_graphs else _GEMM_MODES[wanted]
 
 
 def remove_stamp(config: Any) -> None:

@@ -10,7 +10,7 @@ from vllm.distributed import get_tp_group
 from vllm.v1.outputs import AsyncModelRunnerOutput
 
 from fiar.serving.supervisor import Supervisor, serving_timeout_s
-from fiar.vllm import worker
+from fiar.vllm import linears, worker
 
 # What executors call on a worker in order to serve. Warming up goes around them.
 _STEPS = "execute_model", "sample_tokens", "execute_dummy_batch", "execute_model_ray"
@@ -24,6 +24,8 @@ def init_device(original: Any, wrapper: Any) -> None:
         worker.attach(group, wrapper.vllm_config)
     if worker.workspace() is not None:
         guard_steps(wrapper, wrapper.vllm_config.parallel_config.distributed_executor_backend)
+        if warm_up := getattr(wrapper, "compile_or_warm_up_model", None):
+            wrapper.compile_or_warm_up_model = partial(linears.warm_up, warm_up)
 
 
 def guard_steps(wrapper: Any, executor: object) -> None:

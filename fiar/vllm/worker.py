@@ -16,7 +16,7 @@ from fiar.serving.backend_choice import choose_backend, why_no_peer_stores
 from fiar.serving.opening import open_allreduce
 from fiar.serving.settings import given_variables, read_settings
 from fiar.serving.workspace import WorkspaceProxy
-from fiar.vllm import attention
+from fiar.vllm import attention, linear_op
 from fiar.vllm.deployment import describe
 from fiar.vllm.patches import EAGER_MODULE, ENGINE
 from fiar.vllm.stamp import get_stamp, remove_stamp
@@ -166,6 +166,7 @@ def attach(group: Any, config: Any) -> None:
         return
     if _attachment and _attachment.group.world_size > 1:
         importlib.import_module(EAGER_MODULE).destroy_fi_ar_workspace()  # an earlier engine's
+    linear_op.kinds.clear()
     _attachment = VllmAttachment(config, group)
     if fixes := "; ".join(map(": ".join, attention.installed.items())):
         _attachment.log(logging.INFO, f"attention: {fixes}")
@@ -201,7 +202,7 @@ def has_model_on(group: Any) -> bool:
 def fiar_stats(wrapper: Any) -> dict[str, Any]:
     """For `collective_rpc("fiar_stats")`."""
     workspace()
-    return attachment().stats()
+    return {**attachment().stats(), "linear_layers": linear_op.stats()}
 
 
 def fiar_health(wrapper: Any) -> dict[str, Any] | None:

@@ -191,6 +191,7 @@ def test_every_input_of_the_bound_is_in_the_cache_key(host):
         "drafter_method": "draft_model",
         "max_num_batched_tokens": 2048,
         "has_microbatches": False,
+        "gemm": "off",
     }
     others = [
         host.run(keys, base)[0],  # without the plugin

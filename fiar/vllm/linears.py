@@ -1,0 +1,151 @@
+"""Sends the linear layers on both sides of each all-reduce through `linear_op`.
+
+Only the GEMM is replaced. A layer's quantiser stays in the graph, where the passes fuse it.
+"""
+
+import logging
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+from weakref import WeakValueDictionary
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+
+from fiar.backends.streams import is_capturing
+from fiar.gemm.tiling import MAX_TOKENS, padded_tokens
+from fiar.vllm import worker
+from fiar.vllm.linear_op import LayerKind, kinds, linear, progress, stats
+from fiar.vllm.stamp import get_stamp
+
+_layer_after_norm: WeakValueDictionary[int, Any] = WeakValueDictionary()  # by its weight's address
+
+
+def init_loader(original: Any, loader: Any, *args: Any, **kwargs: Any) -> None:
+    """Loaders override `load_model`, so it is wrapped on each object."""
+    original(*args, **kwargs)
+    loader.load_model = partial(_load_model, loader.load_model)
+
+
+def _load_model(original: Any, vllm_config: Any, *args: Any, **kwargs: Any) -> Any:
+    """The target and the drafter both come through here."""
+    model = original(vllm_config, *args, **kwargs)
+    progress.is_warming_up = True
+    if (workspace := worker.workspace()) and (mode := get_stamp(vllm_config)["gemm"]) != "off":
+        widths = {demand.hidden for demand in worker.attachment().deployment.demands()}
+        adopt(model, widths, is_forced=mode == "always")
+        workspace.prefetch_for = prefetch_for
+    return model
+
+
+def adopt(model: Module, widths: set[int], *, is_forced: bool) -> None:
+    """Takes the layers that read or write a tensor as wide as an all-reduce."""
+    from vllm.model_executor.layers.linear import LinearBase, RowParallelLinear
+
+    for layer in model.modules():
+        if isinstance(layer, LinearBase):
+            precedes_call = isinstance(layer, RowParallelLinear)
+            if (layer.output_size if precedes_call else layer.input_size) in widths:
+                _adopt_layer(layer, precedes_call, is_forced)
+    for module in model.modules():
+        _pair_norms_with_layers(module)
+
+
+def _adopt_layer(layer: Any, precedes_call: bool, is_forced: bool) -> None:
+    owner, method, hook, stock = _find_gemm(layer)
+    shape = getattr(getattr(layer, "weight", None), "shape", ())
+    name = f"{type(owner).__name__} {list(shape)} {layer.params_dtype}"
+    name += " bias" * layer.has_bias + " row" * precedes_call
+    layer.fiar_kind = kinds.setdefault(name, LayerKind(stock, precedes_call, is_forced))
+    layer.fiar_kind.layers += 1
+    if hook:
+        setattr(owner, method, partial(hook, name))
+
+
+def _find_gemm(layer: Any) -> tuple[Any, str, Callable[..., Tensor] | None, Any]:
+    """The object and method that multiply for `layer`, their replacement, and vLLM's GEMM."""
+    from vllm.model_executor.kernels.linear.fp8.base import Fp8LinearKernel
+    from vllm.model_executor.kernels.linear.fp8.block_base import Fp8BlockLinearKernel
+    from vllm.model_executor.layers.linear import UnquantizedLinearMethod
+
+    method = layer.quant_method
+    if type(method) is UnquantizedLinearMethod:  # a subclass has a GEMM of its model's own
+        return method, "apply", _apply, partial(_stock_plain, method._gemm_impl, layer)
+    for gemm in vars(getattr(layer, "scheme", None) or method).values():
+        if isinstance(gemm, Fp8BlockLinearKernel) and gemm.apply_input_quant:
+            hook = partial(_apply_block_scaled_mm, dtype=gemm.config.out_dtype)
+            return gemm, "apply_block_scaled_mm", hook, partial(_stock_block, gemm)
+        if isinstance(gemm, Fp8LinearKernel) and _is_unpadded(gemm, layer):
+            return gemm, "apply_scaled_mm", _apply_scaled_mm, partial(_stock_scaled, gemm)
+    return method, "apply", None, None
+
+
+def _is_unpadded(gemm: Any, layer: Any) -> bool:
+    shape = getattr(layer, gemm.layer_param_names[0]).shape
+    return gemm.get_output_padding() is None and shape[::-1] == tuple(gemm.config.weight_shape)
+
+
+def _apply(kind: str, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
+    return linear(kind, x, layer.weight, bias, None, None, x.dtype)
+
+
+def _stock_plain(gemm: Any, layer: Any, *operands: Any) -> Tensor:
+    return gemm(layer, *operands[:3])
+
+
+def _apply_scaled_mm(kind: str, **given: Any) -> Tensor:
+    operands = given["A"], given["B"].t(), given["bias"], given["As"], given["Bs"]
+    return linear(kind, *operands, given["out_dtype"]).view(given["output_shape"])
+
+
+def _stock_scaled(gemm: Any, *operands: Any) -> Tensor:
+    x, weight, bias, x_scales, weight_scales, dtype = operands
+    given = {"A": x, "B": weight.t(), "As": x_scales, "Bs": weight_scales, "bias": bias}
+    size = [x.shape[0], weight.shape[0]]
+    return type(gemm).apply_scaled_mm(gemm, **given, out_dtype=dtype, output_shape=size)
+
+
+def _apply_block_scaled_mm(kind: str, *, dtype: torch.dtype, **given: Any) -> Tensor:
+    return linear(kind, given["A"], given["B"], None, given["As"], given["Bs"], dtype)
+
+
+def _stock_block(gemm: Any, *operands: Any) -> Tensor:
+    x, weight, _, x_scales, weight_scales, dtype = operands
+    return type(gemm).apply_block_scaled_mm(gemm, x, weight, x_scales, weight_scales).to(dtype)
+
+
+def _pair_norms_with_layers(module: Module) -> None:
+    """A decoder layer has a norm for each of its sublayers, in their order. A wrong guess would
+    cost only a useless prefetch."""
+    norms, readers = [], []
+    for child in module.children():
+        if getattr(getattr(child, "weight", None), "ndim", None) == 1:
+            norms.append(child)
+        readers += [layer for layer in child.modules() if hasattr(layer, "fiar_kind")][:1]
+    if len(norms) == len(readers):
+        for norm, layer in zip(norms, readers, strict=True):
+            _layer_after_norm[norm.weight.data_ptr()] = layer
+
+
+def prefetch_for(norm_weight: Tensor) -> Tensor | None:
+    """The weight of the layer after this norm, if that keeps vLLM's GEMM in a decode graph."""
+    if progress.call_tokens > MAX_TOKENS or not is_capturing():
+        return None
+    layer = _layer_after_norm.get(norm_weight.data_ptr())
+    if layer is None or padded_tokens(progress.call_tokens) in layer.fiar_kind.buckets:
+        return None
+    return getattr(layer, "weight", None)
+
+
+def warm_up(original: Any) -> Any:
+    """Around a worker's last warm-up runs and its captures."""
+    progress.is_warming_up = True
+    result = original()
+    progress.is_warming_up = False
+    if layers := stats():
+        own = sum(kind["layers"] for kind in layers if kind["fiar_tokens"])
+        total = sum(kind["layers"] for kind in layers)
+        text = f"of {total} linear layers beside an all-reduce, {own} take fiar's GEMM"
+        worker.attachment().log(logging.INFO, f"{text} and {total - own} keep vLLM's")
+    return result

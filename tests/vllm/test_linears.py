@@ -1,0 +1,174 @@
+"""fiar's GEMM in vLLM's linear layers. The kernel, its timing and the capture are stand-ins."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import torch
+
+from fiar.gemm import kernel, tuning
+from fiar.gemm.vendor import vendor_gemm
+from tests.vllm import calls
+from tests.vllm.calls import ON
+from tests.vllm.device import engine, models
+from tests.vllm.device.host import JobFailed
+from tests.vllm.test_engine import assert_same_logprobs
+from tests.vllm.test_quantised_engine import generate_in_fp8
+from tests.vllm_gpu import models as checkpoints
+
+pytestmark = pytest.mark.since((0, 36))
+
+
+def stand_in_for_the_kernel(gain_us=lambda operands, chain: 1.0):
+    """Returns the (tokens, chain) of each timing, and the tokens of each launch."""
+    timed, launched = [], []
+
+    def measure(operands, chain):
+        expected = vendor_gemm(operands)
+        torch.testing.assert_close(chain.vendor(operands), expected, atol=0.05, rtol=0.05)
+        timed.append((operands.tokens, chain))
+        return tuning.Timing("a tiling", gain_us(operands, chain))
+
+    def launch(operands, tiling, loads_early, out):
+        launched.append(operands.tokens)
+        out.copy_(vendor_gemm(operands))
+
+    kernel.takes, kernel.compile_all_buckets = lambda operands: True, lambda operands: None
+    tuning.measure, kernel.launch = measure, launch
+    return timed, launched
+
+
+def load_model():
+    from vllm.config import get_current_vllm_config
+    from vllm.model_executor.model_loader import get_model
+
+    return get_model(vllm_config=get_current_vllm_config()).model.layers[0]
+
+
+def with_graphs(rank, function):
+    from vllm.config import get_current_vllm_config
+
+    get_current_vllm_config().additional_config["fiar"]["gemm"] = "auto"  # a CPU has no graphs
+    with torch.inference_mode():
+        return function()
+
+
+def on_ranks(host, function):
+    settings = {"hidden": 512, "tp": 2, "layers": 2, "load_format": "dummy"}
+    env = ON | {"FIAR_BACKEND": "host"}
+    return host.run(calls.run_on_ranks, settings, with_graphs, function, env=env)[0]
+
+
+def set_capturing(is_capturing):
+    from fiar.vllm import linear_op, linears
+
+    linear_op.is_capturing = linears.is_capturing = lambda: is_capturing
+
+
+def warm_up_capture_and_serve():
+    from fiar.vllm import linears
+
+    timed, launched = stand_in_for_the_kernel(lambda operands, _: 9.0 - operands.tokens)
+    layer = load_model().mlp.gate_up_proj
+    layer.weight.data.normal_()
+
+    def run():
+        del timed[:], launched[:]
+        for tokens in 4, 16, 65:
+            x = torch.randn(tokens, 512).bfloat16()
+            torch.testing.assert_close(layer(x)[0], x @ layer.weight.T)
+        return [tokens for tokens, _ in timed], [*launched]
+
+    def start():
+        warm_up = run()
+        set_capturing(True)
+        return warm_up, run()[1]
+
+    warm_up, captured = linears.warm_up(start)
+    set_capturing(False)
+    return warm_up, captured, run(), calls.stats()["linear_layers"]
+
+
+def test_warm_up_times_it_and_only_a_graph_runs_it_where_it_won(host):
+    warm_up, captured, served, kinds = on_ranks(host, warm_up_capture_and_serve)
+    assert (warm_up, captured, served) == (([4, 16], []), [4], ([], []))
+    assert [(kind["layers"], kind["fiar_tokens"]) for kind in kinds] == [
+        (2, [8] * (index == 2)) for index in range(4)
+    ]
+    assert "of 8 linear layers beside an all-reduce, 2 take fiar's GEMM and 6 keep" in host.log
+
+
+def behind_a_call():
+    from fiar.vllm import worker
+
+    timed, _ = stand_in_for_the_kernel(lambda operands, _: 9.0 - operands.tokens)
+    layer, live = load_model(), worker.workspace()
+    route_of = live.route_of
+    live.route_of = lambda *call: replace(route_of(*call), backend="cuda")
+
+    def run(tokens, between=lambda x: x):
+        case = calls.Case(tokens, 512)
+        case.weight = layer.post_attention_layernorm.weight
+        case.call_op()
+        prefetch = live.prefetch_for(case.weight)
+        layer.mlp.gate_up_proj(between(case.x))
+        return timed[-1][1].follows_call, prefetch is layer.mlp.gate_up_proj.weight
+
+    set_capturing(True)
+    return run(4, torch.clone)[0], run(4), run(16), run(65)[1]
+
+
+def test_a_layer_behind_a_call_is_timed_so_and_prefetched_if_it_keeps_vllms_gemm(host):
+    assert on_ranks(host, behind_a_call) == (False, (True, False), (True, True), False)
+
+
+def mode_and_key(more):
+    config = calls.make_config(512, 2, **more)
+    return config.additional_config["fiar"]["gemm"], calls.config_key(config)
+
+
+def test_what_switches_it_off_is_in_the_cache_key(host):
+    always = ON | {"FIAR_GEMM": "always"}
+    mode, key = host.run(mode_and_key, {}, env=always)
+    assert mode == "always"
+    for more, env in (
+        ({}, {"FIAR_GEMM": "off"}),
+        ({}, {"FIAR_GEMM": "auto"}),  # with no CUDA graphs
+        ({}, calls.INVARIANT),
+        ({}, {"STAND_IN_CAPABILITY": "8.0"}),
+        ({"cpu_offload_gb": 1}, {}),
+        ({"offload_group_size": 2}, {}),
+    ):
+        mode, other_key = host.run(mode_and_key, more, env=always | env)
+        assert (mode, other_key != key) == ("off", True), (more, env)
+    with pytest.raises(JobFailed, match="FIAR_GEMM must be auto, off or always, not 'fast'"):
+        host.run(mode_and_key, {}, env=ON | {"FIAR_GEMM": "fast"})
+
+
+def generate(arguments, is_fp8=False):
+    stand_in_for_the_kernel()
+    return generate_in_fp8(arguments) if is_fp8 else engine._generate(arguments, ["fiar_stats"])
+
+
+@pytest.mark.release
+@pytest.mark.timeout(1500)
+@pytest.mark.parametrize("form", ["bf16", "block", "token"])
+def test_a_compiled_engine_takes_it_in_every_layer_and_from_the_cache(host, form):
+    if form == "bf16":
+        folder = models.qwen3(host.folder, 256, layers=2, weights=True)
+    else:
+        folder = Path(host.folder, f"gemm-{form}")
+        getattr(checkpoints, f"qwen3_{form}_fp8")(256).save(folder)
+    arguments = models.engine_arguments(str(folder), 2, max_tokens=128, max_num_seqs=1)
+    env = ON | {"FIAR_BACKEND": "host", "FIAR_GEMM": "always"}
+    cold = host.run(generate, arguments, form != "bf16", env=env)
+    assert "linear layers beside an all-reduce" in host.log
+    kinds = cold["fiar_stats"][0]["linear_layers"]
+    assert sum(kind["layers"] for kind in kinds if kind["fiar_tokens"] == [8, 64]) == 8
+    warm = host.run(generate, arguments, form != "bf16", env=env)
+    assert "Directly load AOT compilation" in host.log
+    assert warm == cold
+    off = host.run(generate, arguments, form != "bf16", env=env | {"FIAR_GEMM": "off"})
+    assert off["fiar_stats"][0]["linear_layers"] == []
+    if form == "bf16":
+        assert_same_logprobs(engine.Run("", cold), engine.Run("", off))

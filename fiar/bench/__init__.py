@@ -1,1 +1,1 @@
-"""Timing: methods, contenders, profiles and the acceptance report."""
+"""`fiar bench`: one harness, a file for each method, and a file for each baseline."""

@@ -5,25 +5,21 @@ FlashInfer's wait without limit, so they run only at sizes that surely fit.
 """
 
 import os
-import statistics
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
 
 import torch
 
-from fiar.backends.cuda_launcher import CudaLauncher, Mapping, initialise, workspace_bytes
 from fiar.backends.streams import capture
 from fiar.bench.baselines import trtllm
-from fiar.bench.baselines.solo import NOT_SOLO
 from fiar.bench.cases import Case
-from fiar.bench.graphs import replay_us
-from fiar.bench.launches import PatternCall, bind_call
-from fiar.bench.results import Candidate, OnProgress, Sweep, interleave, make_row, spread
+from fiar.bench.harness import Candidate, Row, Run, measure, replay_us
+from fiar.bench.solo import NOT_SOLO
+from fiar.bench.workspaces import LocalRanks, PatternCall, bind_call
 from fiar.capacity import CudaLayout, Demand, plan_workspace
 from fiar.capacity.layouts import VECTOR_BYTES
-from fiar.capacity.units import round_up
 from fiar.errors import FiarError
+from fiar.patterns.operand import Shape
 
 _CALLS = 100
 _TRTLLM_THREADS_PER_SM = 512  # at up to 128 registers a thread
@@ -37,47 +33,7 @@ def give_each_stream_a_queue() -> None:
     os.environ["CUDA_DEVICE_MAX_CONNECTIONS"] = "32"
 
 
-class LocalRanks:
-    """fiar's GPU workspaces for several ranks of this process, each with a stream of its own.
-
-    The GPU is divided into `shares_a_rank` parts a rank, and a grid takes one. Grids of different
-    shapes do not pack tightly, and those that start early under PDL hold their SMs too.
-    """
-
-    def __init__(
-        self,
-        streams: Sequence[torch.cuda.Stream],
-        buffer_bytes: int,
-        *,
-        timeout_s: float,
-        multicast: Sequence[int] | None = None,
-        pdl: bool = False,
-        shares_a_rank: int = 1,
-        earlier_claims: int = 0,
-    ) -> None:
-        device, size = streams[0].device, len(streams)
-        stride = round_up(workspace_bytes(buffer_bytes), 512)
-        self.memory = torch.empty((size, stride), dtype=torch.uint8, device=device)
-        initialise(self.memory, buffer_bytes)
-        torch.cuda.synchronize(device)
-        peers = [row.data_ptr() for row in self.memory]
-        self.launchers = []
-        for rank, stream in enumerate(streams):
-            with torch.cuda.stream(stream):
-                self.launchers.append(
-                    CudaLauncher(
-                        device,
-                        Mapping(rank, peers, multicast[rank] if multicast else 0, buffer_bytes),
-                        timeout_s=timeout_s,
-                        pdl=pdl,
-                        release_early=pdl,
-                        gpu_share=size * shares_a_rank,
-                        earlier_claims=earlier_claims,
-                    )
-                )
-
-
-class _Ranks:
+class _Ranks(Candidate):
     def __init__(
         self,
         name: str,
@@ -88,7 +44,7 @@ class _Ranks:
         keep_alive: object,
     ) -> None:
         self.name, self._case, self._streams, self._keep_alive = name, case, streams, keep_alive
-        self.strategy: str | None = strategy
+        self.strategy = strategy
         self._inputs = case.inputs.contiguous()
         self._outs, self._residuals = torch.full((2, *self._inputs.shape), torch.nan).to(
             self._inputs
@@ -107,7 +63,7 @@ class _Ranks:
 
     def wrong(self) -> int:
         results = zip(self._outs, self._residuals, strict=True)
-        return sum(self._case.wrong(*each, exact=self.name == "fiar-cuda") for each in results)
+        return sum(self._case.wrong(*pair, exact=self.name == "fiar-cuda") for pair in results)
 
 
 def _fiar(case: Case, streams: Sequence[torch.cuda.Stream]) -> _Ranks:
@@ -115,9 +71,8 @@ def _fiar(case: Case, streams: Sequence[torch.cuda.Stream]) -> _Ranks:
     plan = plan_workspace(CudaLayout(ranks), [Demand(hidden, tokens, dtype)], cutoff_bytes=None)
     local = LocalRanks(streams, plan.buffer_bytes, timeout_s=5)
     strategy = plan.capacity.preferred(tokens, hidden, dtype)
-    launches = [
-        bind_call(each, case.norm_pattern(case.inputs[0]), strategy) for each in local.launchers
-    ]
+    pattern = case.norm_pattern(case.inputs[0])
+    launches = [bind_call(launcher, pattern, strategy) for launcher in local.launchers]
     return _Ranks("fiar-cuda", strategy, case, launches, streams, local)
 
 
@@ -131,32 +86,25 @@ def _trtllm(case: Case, streams: Sequence[torch.cuda.Stream]) -> _Ranks:
     return _Ranks("flashinfer-trtllm", "oneshot", case, launches, streams, (buffers, flags))
 
 
-def run_concurrent(
-    sweep: Sweep, ranks: int, device: torch.device, progress: OnProgress
-) -> dict[str, Any]:
-    streams = [torch.cuda.Stream(device) for _ in range(ranks)]
-    sms = torch.cuda.get_device_properties(device).multi_processor_count
-    rows, skipped = [], NOT_SOLO | _ONLY_SOLO
-    for seed, (tokens, hidden) in enumerate(sweep.shapes):
-        case = Case.random(ranks, tokens, hidden, getattr(torch, sweep.dtype), device, seed)
+def run_concurrent(run: Run) -> list[Row]:
+    streams = [torch.cuda.Stream(run.device) for _ in range(run.ranks)]
+    sms = torch.cuda.get_device_properties(run.device).multi_processor_count
+    run.skipped |= NOT_SOLO | _ONLY_SOLO
+
+    def candidates_at(shape: Shape, seed: int, mode: str) -> list[Candidate]:
+        case = Case.random(run.ranks, shape.tokens, shape.hidden, shape.dtype, run.device, seed)
         own = _fiar(case, streams)
         own.time_us()
-        candidates: list[Candidate] = [own]
-        threads = case.inputs.numel() * case.inputs.itemsize // VECTOR_BYTES
         if own.wrong():
-            skipped["flashinfer-trtllm"] = "the ranks' streams do not run at the same time"
-        elif threads > sms * _TRTLLM_THREADS_PER_SM:
-            skipped["flashinfer-trtllm"] = (
-                "at larger sizes its grids may not fit on one GPU together"
-            )
+            reason = "the ranks' streams do not run at the same time"
+        elif case.inputs.nbytes // VECTOR_BYTES > sms * _TRTLLM_THREADS_PER_SM:
+            reason = "at larger sizes its grids may not fit on one GPU together"
         else:
             try:
-                candidates.append(_trtllm(case, streams))
+                return [own, _trtllm(case, streams)]
             except (FiarError, RuntimeError) as error:
-                skipped["flashinfer-trtllm"] = str(error)
-        for candidate, times in zip(candidates, interleave(candidates, sweep.repeats), strict=True):
-            time_us, wrong = statistics.median(times), candidate.wrong()
-            row = make_row(candidate, "graph", (tokens, hidden), sweep, ranks, time_us, wrong)
-            rows.append(row | {"spread_us": spread(times)})
-        progress(seed + 1, len(sweep.shapes))
-    return {"rows": rows, "skipped": skipped}
+                reason = str(error)
+        run.skipped["flashinfer-trtllm"] = reason
+        return [own]
+
+    return measure(run, candidates_at)

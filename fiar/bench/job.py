@@ -1,7 +1,7 @@
 """The job behind `fiar bench`: runs a method, and labels the result with what it can show."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict
 from importlib import metadata
 from typing import Any
@@ -13,17 +13,19 @@ from rich.progress import Progress
 
 from fiar.bench.baselines.collective import has_nccl
 from fiar.bench.concurrent import run_concurrent
+from fiar.bench.harness import Run
 from fiar.bench.layer import run_layer
 from fiar.bench.ranks import run_ranks
-from fiar.bench.results import OnProgress, Sweep
 from fiar.bench.solo import run_solo
-from fiar.bench.solo_workspaces import require_multicast_stores
+from fiar.bench.sweep import Sweep
 from fiar.bench.tuning import derive_tunings
 from fiar.bench.versions import installed_versions
+from fiar.bench.workspaces import require_multicast_stores
 from fiar.distributed.store import StoreGroup
 from fiar.distributed.topology import describe_topology, most_ranks_on_a_gpu, read_topology
 from fiar.errors import UsageError
 
+_METHODS = {"ranks": run_ranks, "solo": run_solo, "concurrent": run_concurrent, "layer": run_layer}
 _NOTES = {
     "solo": "One rank whose peers' data is already there. This leaves out the wire.",
     "concurrent": "All ranks on one GPU at once, a stream each. This leaves out the wire.",
@@ -42,9 +44,8 @@ def run_bench(
     for_profile: bool,
 ) -> dict[str, Any]:
     """`tp` is the number of ranks that the one-GPU methods stand in for."""
-    topologies = StoreGroup.of(group, sweep.timeout_s).all_gather(
-        read_topology(device, sweep.timeout_s)
-    )
+    store_group = StoreGroup.of(group, sweep.timeout_s)
+    topologies = store_group.all_gather(read_topology(device, sweep.timeout_s))
     shares_gpu = most_ranks_on_a_gpu(topologies) > 1
     has_ranks = method == "ranks" or (method == "layer" and group.size() > 1)
     if method == "layer" and device.type != "cuda":
@@ -59,28 +60,25 @@ def run_bench(
         raise UsageError("--save-profile needs several ranks, and a GPU for each if they use GPUs")
     if device.type == "cpu" and "eager" not in sweep.modes:
         raise UsageError("--mode graph needs a GPU")
-    with _progress_bar(shown=group.rank() == 0) as progress:
-        if method == "ranks":
-            measured = run_ranks(group, device, sweep, progress, for_profile)
-        elif method == "layer":
-            measured = run_layer(group, device, sweep, tp, progress)
-        else:
-            measured = (run_solo if method == "solo" else run_concurrent)(
-                sweep, tp, device, progress
-            )
+    ranks = group.size() if has_ranks else tp
+    with ExitStack() as stack, _progress_bar(shown=group.rank() == 0) as progress:
+        run = Run(method, sweep, ranks, group, store_group, device, progress, stack)
+        rows = run_ranks(run, each_strategy=True) if for_profile else _METHODS[method](run)
+    listed = [{"implementation": name, "reason": reason} for name, reason in run.skipped.items()]
     report = {
         "method": method,
         "note": _NOTES.get("shared" if shares_gpu else "" if has_ranks else method),
-        "world_size": group.size() if has_ranks else tp,
+        "world_size": ranks,
         "topology": describe_topology(topologies),
         "pdl": sweep.pdl,
         "gemm": sweep.gemm,
         "pattern": sweep.pattern,
         "versions": _versions(),
-        **measured,
+        "rows": rows,
+        "skipped": listed if method == "layer" else run.skipped,
     }
     if for_profile:
-        report["tunings"] = [asdict(each) for each in derive_tunings(report["rows"], group.size())]
+        report["tunings"] = [asdict(tuning) for tuning in derive_tunings(rows, ranks)]
     return report
 
 
@@ -94,7 +92,7 @@ def _versions() -> dict[str, str]:
 
 
 @contextmanager
-def _progress_bar(shown: bool) -> Iterator[OnProgress]:
+def _progress_bar(shown: bool) -> Iterator[Callable[[int, int], None]]:
     console = Console(stderr=True)
     hidden = not (shown and console.is_terminal)
     # No refresh thread: it would take the interpreter from the calls being timed.

@@ -3,28 +3,22 @@
 import itertools
 import statistics
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from fiar.allreduce import AllReduce
 from fiar.bench.baselines import gemms
-from fiar.bench.baselines.solo import NOT_SOLO, solo_baselines
-from fiar.bench.bound import Bound, bare, new_outputs
 from fiar.bench.cases import EPS
+from fiar.bench.harness import Bound, Candidate, Graphed, Row, Run, interleave, spread
 from fiar.bench.layers import Layers
-from fiar.bench.models import layer_shapes
-from fiar.bench.peers import Lineup
-from fiar.bench.ranks import TimedOnRanks
-from fiar.bench.results import Candidate, OnProgress, Row, Sweep, interleave, spread
-from fiar.bench.solo_candidates import Graphed, SoloCandidate, Surroundings, auto_strategy
-from fiar.bench.solo_workspaces import FiarSolo
-from fiar.distributed.store import StoreGroup
+from fiar.bench.ranks import Implementations, TimedOnRanks
+from fiar.bench.solo import NOT_SOLO, SoloCandidate, Surroundings, auto_strategy, solo_baselines
+from fiar.bench.sweep import layer_shapes
+from fiar.bench.workspaces import FiarSolo
 from fiar.gemm import kernel, tuning
 from fiar.gemm.linear import Gemm, multiply
 from fiar.gemm.operands import Operands
@@ -42,36 +36,27 @@ class Entry(NamedTuple):
     result: Tensor | None = None  # the last product, where there is a call to make it right
 
 
-def run_layer(
-    group: dist.ProcessGroup, device: torch.device, sweep: Sweep, tp: int, progress: OnProgress
-) -> dict[str, Any]:
-    """One process stands for `tp` ranks. More are real ranks."""
-    store_group = StoreGroup.of(group, sweep.timeout_s)
-    like = torch.empty(0, dtype=getattr(torch, sweep.dtype), device=device)
+def run_layer(run: Run) -> list[Row]:
+    """One process stands for all ranks. More are real ranks."""
+    sweep, place = run.sweep, (run.store_group.rank, run.ranks)
+    like = torch.empty(0, dtype=getattr(torch, sweep.dtype), device=run.device)
     cells, rows = list(itertools.product(sweep.models, sweep.tokens)), []
-    with ExitStack() as stack:
-        lineup = Lineup(stack, group, device, sweep, False) if store_group.size > 1 else None
-        skipped = lineup.skipped if lineup else dict(_NOT_ON_ONE_GPU)
-        skipped |= gemms.UNTIMED
-        place = store_group.rank, store_group.size if lineup else tp
-        for done, (model, tokens) in enumerate(cells, 1):
-            shapes = layer_shapes(model, place[1])
-            layers = Layers(shapes, sweep.weights, tokens, place, like, skipped)
-            entries = (
-                _on_ranks(layers, lineup, store_group) if lineup else _alone(layers, sweep, skipped)
-            )
-            cell = {"model": model, "tokens": tokens, "hidden": shapes.hidden}
-            cell |= {"dtype": sweep.dtype, "weights": sweep.weights, "vendors": layers.vendor_names}
-            measured = _measure(list(entries), layers, sweep.repeats, store_group)
-            rows += [cell | row for row in measured]
-            progress(done, len(cells))
-    reasons = [{"implementation": name, "reason": reason} for name, reason in skipped.items()]
-    return {"rows": rows, "skipped": reasons}
+    real = Implementations(run) if run.store_group.size > 1 else None
+    run.skipped |= ({} if real else _NOT_ON_ONE_GPU) | gemms.UNTIMED
+    for done, (model, tokens) in enumerate(cells, 1):
+        shapes = layer_shapes(model, run.ranks)
+        layers = Layers(shapes, sweep.weights, tokens, place, like, run.skipped)
+        entries = _on_ranks(run, layers, real) if real else _alone(run, layers)
+        cell = {"model": model, "tokens": tokens, "hidden": shapes.hidden}
+        cell |= {"dtype": sweep.dtype, "weights": sweep.weights, "vendors": layers.vendor_names}
+        rows += [cell | row for row in _measure(run, list(entries), layers)]
+        run.progress(done, len(cells))
+    return rows
 
 
-def _alone(layers: Layers, sweep: Sweep, skipped: dict[str, str]) -> Iterator[Entry]:
+def _alone(run: Run, layers: Layers) -> Iterator[Entry]:
     """The vendors' GEMMs with no call are first."""
-    case, calls = layers.case, layers.calls
+    case, calls, sweep = layers.case, layers.calls, run.sweep
     strategy = auto_strategy(len(case.sums.inputs), case.pattern.shape)
     outputs = _settled_outputs(layers)
     yield Entry(Graphed("vendor-gemms", calls, partial(layers.around, call=lambda _: outputs)))
@@ -88,9 +73,9 @@ def _alone(layers: Layers, sweep: Sweep, skipped: dict[str, str]) -> Iterator[En
         wire_ns = round(wire_us * 1000)
         own = FiarSolo(case.sums, case.pattern, strategy, calls, sweep.pdl, True, wire_ns)
         own.name = name
-        yield Entry(SoloCandidate(own, case, form, exact=False), wire_us, layers.result)
+        yield Entry(SoloCandidate(own, case, form), wire_us, layers.result)
     around: Surroundings = partial(_between_vendors, layers, False)
-    for baseline in solo_baselines(case, strategy, lambda _: calls, sweep.pdl, around, skipped):
+    for baseline in solo_baselines(run, case, strategy, lambda _: calls, around):
         yield Entry(baseline)
 
 
@@ -142,11 +127,11 @@ def _settled_outputs(layers: Layers) -> list[Any]:
     _, norm, quantiser, *_ = layers.case.pattern
     results = [*norm.reference(layers.case.sums.total(), False)]
     results += quantiser.reference(results[0]) if quantiser else ()
-    outputs = zip(new_outputs(layers.case), results, strict=True)
+    outputs = zip(layers.case.new_outputs(), results, strict=True)
     return [output if output is None else output.copy_(result) for output, result in outputs]
 
 
-def _on_ranks(layers: Layers, lineup: Lineup, store_group: StoreGroup) -> Iterator[Entry]:
+def _on_ranks(run: Run, layers: Layers, real: Implementations) -> Iterator[Entry]:
     """A baseline is bound to one input, which the GEMM before it writes."""
     case, outputs = layers.case, _settled_outputs(layers)
     x, sums = case.pattern.prologue.reference(), case.sums
@@ -165,24 +150,22 @@ def _on_ranks(layers: Layers, lineup: Lineup, store_group: StoreGroup) -> Iterat
             layers.end_sublayer(y)
         return [added]
 
-    bounds = [Bound("vendor-gemms", case, lambda: outputs), *lineup.bind(lambda: case, "graph")]
+    bounds = [Bound("vendor-gemms", case, lambda: outputs), *real.bind(lambda: case, "graph")]
     for bound in bounds:
-        whole = replace(bound, call=partial(between, bound.call), exact=False)
-        yield Entry(TimedOnRanks(whole, "graph", store_group))
-    if ar := lineup.own.get("fiar-cuda"):
+        whole = bound._replace(call=partial(between, bound.call), exact=False)
+        yield Entry(TimedOnRanks(run, whole, "graph"))
+    if ar := real.own.get("fiar-cuda"):
         with_residual = replace(sums, inputs=torch.cat([sums.inputs, sums.residual[None]]))
-        added = bare(replace(case, sums=with_residual))
+        added = replace(case, sums=with_residual).without_epilogue()
         bound = Bound("fiar-cuda+gemm+linear", added, partial(hidden, ar))
-        yield Entry(TimedOnRanks(bound, "graph", store_group), 0, layers.result)
+        yield Entry(TimedOnRanks(run, bound, "graph"), 0, layers.result)
 
 
-def _measure(
-    entries: list[Entry], layers: Layers, repeats: int, store_group: StoreGroup
-) -> Iterator[Row]:
+def _measure(run: Run, entries: list[Entry], layers: Layers) -> Iterator[Row]:
     """Each time is set against the vendors' GEMMs alone in the same round, on the slowest rank."""
-    own_times = interleave([entry.candidate for entry in entries], repeats)
-    all_times = torch.tensor(store_group.all_gather(own_times, "the benchmark")).amax(0)
-    all_times /= layers.calls if store_group.size > 1 else 1
+    own_times = interleave([entry.candidate for entry in entries], run.sweep.repeats)
+    all_times = torch.tensor(run.gather(own_times)).amax(0)
+    all_times /= layers.calls if run.store_group.size > 1 else 1
     gpu = torch.cuda.get_device_properties(layers.result.device)
     bytes_per_us = gpu.memory_clock_rate * gpu.memory_bus_width / 4e3  # kHz, bits, double rate
     for (candidate, wire_us, result), times in zip(entries, all_times, strict=True):
@@ -198,5 +181,5 @@ def _measure(
             "added_us": round(statistics.median(added), 3),
             "spread_us": spread(added),
             "hbm_share": round(layers.weight_bytes / time_us / bytes_per_us, 3),
-            "wrong": sum(store_group.all_gather(wrong, "the benchmark")),
+            "wrong": sum(run.gather(wrong)),
         }

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from fiar.bench.baselines.gemms import fastest_vendor
-from fiar.bench.cases import EPS, Case
-from fiar.bench.models import LayerShapes
-from fiar.bench.pattern_cases import PatternCase
+from fiar.bench.cases import EPS, Case, PatternCase, count_beyond
+from fiar.bench.sweep import LayerShapes
+from fiar.errors import UsageError
 from fiar.gemm.operands import SCALE_BLOCK, Operands, quantiser_for, read_operands
 from fiar.gemm.tuning import Vendor
 from fiar.patterns.pattern import Pattern
@@ -51,7 +51,7 @@ class Layers:
             parts = [_dense(self._random(tokens, inputs), before) for _ in range(ranks)]
             if index < len(shapes.sublayers):
                 pair = parts[rank], _dense(self._random(tokens, hidden), after)
-                names, vendors = zip(*(fastest_vendor(each, skipped) for each in pair), strict=True)
+                names, vendors = zip(*(fastest_vendor(gemm, skipped) for gemm in pair), strict=True)
                 self.vendor_names += names
             else:
                 vendors = self.sublayers[index - len(shapes.sublayers)].vendors
@@ -63,7 +63,7 @@ class Layers:
         normed, _ = norm.reference(sums.total(), False)
         self._expected = vendors[1](_dense(normed, after)).float()
         self.calls, self.result = len(self.sublayers), self._expected
-        self.weight_bytes = sum(hidden * sum(each) for each in shapes.sublayers) // 2
+        self.weight_bytes = sum(hidden * sum(sizes) for sizes in shapes.sublayers) // 2
         self.weight_bytes *= parts[0].weight.itemsize
 
     def after_operands(self, index: int, outputs: Sequence[Any]) -> Operands:
@@ -84,7 +84,7 @@ class Layers:
 
     def wrong(self, result: Tensor) -> int:
         """In the last sublayer's product. An FP8 activation may round the other way."""
-        return int((~((result - self._expected).abs() <= self._expected.abs().amax() / 16)).sum())
+        return count_beyond(result, self._expected, self._expected.abs().amax() / 16)
 
     def _random(self, *size: int) -> Tensor:
         return self._like.new_empty(size).normal_(generator=self._generator)
@@ -94,7 +94,11 @@ class Layers:
         if self._weights == "same":
             return values * k**-0.5
         is_block = self._weights == "fp8-block"
-        size = (-(-n // SCALE_BLOCK), -(-k // SCALE_BLOCK)) if is_block else (n, 1)
+        if is_block and k % SCALE_BLOCK:
+            raise UsageError(
+                f"--weights fp8-block needs a multiple of {SCALE_BLOCK} for k, not {k}"
+            )
+        size = (-(-n // SCALE_BLOCK), k // SCALE_BLOCK) if is_block else (n, 1)
         scales = (self._random(*size).float().sigmoid() + 0.5) * k**-0.5
         return FP8Weight(values.to(FP8), scales, FP8Group(layout="column") if is_block else None)
 

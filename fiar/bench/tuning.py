@@ -5,7 +5,7 @@ import statistics
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
-from fiar.bench.results import Row
+from fiar.bench.harness import Row
 from fiar.capacity.profile import Tuning
 
 Times = Mapping[int, float]  # microseconds, by bytes of input

@@ -5,6 +5,7 @@ from typing import Any
 
 import click
 
+from fiar.bench.sweep import HALVES
 from fiar.tools import output
 
 _CALL_HEADERS = (
@@ -22,12 +23,13 @@ def title(report: dict[str, Any]) -> str:
     devices = " and ".join(report["topology"]["devices"])
     dtype = report["rows"][0]["dtype"]
     steps = {"norm": " + RMSNorm", "sum": ""}.get(report["pattern"], f" + {report['pattern']}")
-    return f"All-reduce{steps}, {report['world_size']} ranks, {devices}, {dtype}{extras}"
+    call = HALVES.get(report["pattern"], f"All-reduce{steps}")
+    return f"{call}, {report['world_size']} ranks, {devices}, {dtype}{extras}"
 
 
 def print_table(report: dict[str, Any]) -> None:
     is_layer, skipped = report["method"] == "layer", report["skipped"]
-    pairs = [each.values() for each in skipped] if is_layer else skipped.items()
+    pairs = [entry.values() for entry in skipped] if is_layer else skipped.items()
     versions = ", ".join(f"{name} {version}" for name, version in report["versions"].items())
     notes = [
         title(report),

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from fiar.attention import Dispatcher
-from fiar.bench import attention, attention_plan
+from fiar.bench import attention
 
 
 class Clock:
@@ -22,8 +22,7 @@ class Clock:
 @pytest.fixture
 def clock(monkeypatch):
     clock = Clock()
-    for module in attention, attention_plan:
-        monkeypatch.setattr(module, "time", clock)
+    monkeypatch.setattr(attention, "time", clock)
     return clock
 
 
@@ -66,7 +65,7 @@ def test_refusals(arguments, cause, capsys, monkeypatch):
 @pytest.fixture
 def bench_plan(simulated_gpu, clock, monkeypatch, capsys):
     """Gives the exit status and the rows. A plan's cost follows the guard that its wrapper has."""
-    make = attention_plan._make
+    make = attention._make
     wrapper_class = flashinfer.BatchDecodeWithPagedKVCacheWrapper
 
     def make_timed(*arguments):
@@ -86,8 +85,8 @@ def bench_plan(simulated_gpu, clock, monkeypatch, capsys):
         """Stands in for the kernel: its output is the plan that reached the device."""
         return wrapper._int_workspace_buffer[:32].clone()
 
-    monkeypatch.setattr(attention_plan, "_make", make_timed)
-    monkeypatch.setattr(attention_plan, "measure", partial(attention_plan.measure, device="cpu"))
+    monkeypatch.setattr(attention, "_make", make_timed)
+    monkeypatch.setattr(attention, "plan_rows", partial(attention.plan_rows, device="cpu"))
     monkeypatch.setattr(wrapper_class, "run", run)
     monkeypatch.setattr(torch.cuda, "_sleep", lambda cycles: simulated_gpu.hold())
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "simulated")
@@ -135,4 +134,4 @@ def test_a_mode_with_a_wrong_output_fails_the_benchmark(bench_plan, monkeypatch)
 
 @pytest.mark.gpu
 def test_on_a_gpu_each_mode_gives_stocks_output(real_gpu):
-    assert [row["wrong"] for row in attention_plan.measure([4], 3)] == [0] * 6
+    assert [row["wrong"] for row in attention.plan_rows([4], 3)] == [0] * 6

@@ -5,8 +5,7 @@ from functools import cache
 
 import torch
 
-from fiar.bench.concurrent import LocalRanks
-from fiar.bench.launches import bind_call
+from fiar.bench.workspaces import LocalRanks, bind_call
 from fiar.patterns.pattern import Pattern
 from fiar.patterns.plain import Sum
 from fiar.patterns.rmsnorm import RmsNorm

@@ -7,8 +7,8 @@ import torch
 
 from fiar.backends.cuda_geometry import SmBudget
 from fiar.backends.cuda_variants import load_kernels, variant_of
-from fiar.bench.pattern_cases import PatternCase
-from fiar.bench.solo_workspaces import FiarSolo
+from fiar.bench.cases import PatternCase
+from fiar.bench.workspaces import FiarSolo
 from fiar.distributed.deadline import poll
 from fiar.kernels.toolchain import compile_library, find_cuda_home
 from fiar.patterns.operand import Shape

@@ -14,8 +14,8 @@ from fiar.backends.cuda_launcher import initialise
 from fiar.backends.cuda_variants import load_launcher
 from fiar.backends.streams import capture
 from fiar.bench import cases
-from fiar.bench.graphs import replay_us
-from fiar.bench.launches import bind_call
+from fiar.bench.harness import replay_us
+from fiar.bench.workspaces import bind_call
 from tests.gpu.streams import Step, is_clean, launch_all, local_ranks, rank_streams, run
 from tests.support.reference import DTYPES, PAYLOADS, Problem, as_bits
 

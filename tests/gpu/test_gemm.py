@@ -10,7 +10,7 @@ import torch
 
 import fiar
 from fiar.backends.streams import capture
-from fiar.bench.launches import bind_call
+from fiar.bench.workspaces import bind_call
 from fiar.gemm import kernel, tuning
 from fiar.gemm.operands import read_operands
 from fiar.gemm.tiling import tilings

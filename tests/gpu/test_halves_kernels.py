@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from fiar import PeerError
-from fiar.bench.launches import bind_call
+from fiar.bench.workspaces import bind_call
 from fiar.capacity import Launch
 from fiar.patterns.all_gather import Joined, Shard, as_bytes
 from fiar.patterns.pattern import Pattern

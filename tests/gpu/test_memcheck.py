@@ -9,8 +9,8 @@ import sys
 import pytest
 import torch
 
-from fiar.bench.pattern_cases import PatternCase
-from fiar.bench.solo_workspaces import FiarSolo
+from fiar.bench.cases import PatternCase
+from fiar.bench.workspaces import FiarSolo
 from fiar.kernels.toolchain import find_cuda_home
 from fiar.patterns.operand import Shape
 from fiar.patterns.pattern import pattern_names

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from fiar.bench.baselines.mnnvl import FlashInferSolo
-from fiar.bench.pattern_cases import PatternCase
-from fiar.bench.solo_workspaces import FiarSolo
+from fiar.bench.cases import PatternCase
+from fiar.bench.workspaces import FiarSolo
 from fiar.capacity import Launch
 from fiar.patterns.operand import Shape
 from fiar.patterns.pattern import pattern_names
@@ -101,7 +101,9 @@ def own_outputs(name, tokens, quantiser=None):
 @pytest.mark.parametrize("name", ["fp8", "fp8-token", "mxfp8"])
 def test_flashinfer_quantises_alike(name):
     case, own = own_outputs(name, 37)
-    theirs = solo_outputs(FlashInferSolo(case.sums, "twoshot", 1, False), case.pattern)
+    theirs = solo_outputs(
+        FlashInferSolo(case.sums, case.pattern, "twoshot", 1, False), case.pattern
+    )
     assert case.wrong(theirs, exact=False) == 0
     for ours, other in zip(own[1:], theirs[1:], strict=True):  # the norms may round apart
         share = 2**-7 * (ours.dtype == torch.float32)  # its scales precede the norm's rounding

@@ -7,7 +7,7 @@ import torch
 
 import fiar
 from fiar import quant
-from fiar.bench.pattern_cases import PatternCase
+from fiar.bench.cases import PatternCase
 from fiar.patterns.operand import Operand, Shape
 from fiar.patterns.pattern import pattern_names
 from fiar.patterns.step import Epilogue

@@ -12,7 +12,7 @@ from click.testing import CliRunner
 
 from fiar import AllReduce, PeerError, UsageError
 from fiar.bench import job
-from fiar.bench.results import Sweep
+from fiar.bench.sweep import Sweep
 from fiar.files import require_writable
 from fiar.tools.check import acceptance, soak
 from fiar.tools.main import main

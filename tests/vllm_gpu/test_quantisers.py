@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from fiar import quant
-from fiar.bench.pattern_cases import PatternCase
-from fiar.bench.solo_workspaces import FiarSolo
+from fiar.bench.cases import PatternCase
+from fiar.bench.workspaces import FiarSolo
 from fiar.patterns.operand import Shape
 from fiar.patterns.pattern import example_pattern
 from tests.gpu.test_patterns import GPU, solo_outputs

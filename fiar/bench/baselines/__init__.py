@@ -1,1 +1,1 @@
-"""What users run without fiar, a file each. No code of theirs is here: it is imported."""
+"""What users run without fiar, a file each. Their code is imported, and none is copied here."""

@@ -27,7 +27,7 @@ def fastest_vendor(operands: Operands, skipped: dict[str, str]) -> tuple[str, Ve
             skipped[name] = f"{type(error).__name__}: {error}"
         else:
             vendors[name] = vendor
-    times_us = time_us(operands, Chain(), [partial(each, operands) for each in vendors.values()])
+    times_us = time_us(operands, Chain(), [partial(gemm, operands) for gemm in vendors.values()])
     return list(vendors.items())[times_us.index(min(times_us))]
 
 

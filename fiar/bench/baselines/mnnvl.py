@@ -1,4 +1,7 @@
-"""FlashInfer's MNNVL kernels, on one rank whose peers' data is already there."""
+"""FlashInfer's MNNVL kernels, on one rank whose peers' data is already there.
+
+They send with one multicast store, as fiar does. On real ranks they need multicast.
+"""
 
 from collections.abc import Sequence
 from functools import partial
@@ -8,12 +11,15 @@ import torch
 from torch import Tensor
 
 from fiar.backends.flashinfer import import_flashinfer
+from fiar.bench.baselines.collective import compiled_reference
+from fiar.bench.baselines.flashinfer import FLASHINFER_PATTERNS, flashinfer_arguments
 from fiar.bench.cases import Case
-from fiar.bench.launches import flashinfer_arguments
-from fiar.bench.sequence import flashinfer_fuses
-from fiar.bench.solo_workspaces import SoloWorkspaces
+from fiar.bench.workspaces import PatternCall, SoloWorkspaces
 from fiar.capacity import MnnvlLayout, Strategy
+from fiar.errors import SetupError
 from fiar.patterns.pattern import Pattern
+from fiar.patterns.plain import Input, Sum
+from fiar.patterns.rmsnorm import RmsNorm
 
 _SENTINEL = -(1 << 31)
 
@@ -21,7 +27,11 @@ _SENTINEL = -(1 << 31)
 class FlashInferSolo(SoloWorkspaces):
     name = "flashinfer-mnnvl"
 
-    def __init__(self, case: Case, strategy: Strategy, calls: int, pdl: bool) -> None:
+    def __init__(
+        self, case: Case, pattern: Pattern, strategy: Strategy, calls: int, pdl: bool
+    ) -> None:
+        if pattern.collective != "all_reduce":
+            raise SetupError("it is set up for the all-reduce only")
         (ranks, tokens, hidden), device = case.inputs.shape, case.inputs.device
         self._api, self._pdl = import_flashinfer("comm.allreduce"), pdl
         row_bytes = hidden * case.inputs.itemsize
@@ -41,9 +51,9 @@ class FlashInferSolo(SoloWorkspaces):
             partial(self._launch, self._workspace(index, own), strategy)
             for index, own in enumerate(spaces)
         ]
-
-    def fuses(self, pattern: Pattern) -> bool:
-        return flashinfer_fuses(pattern)
+        if not _fuses(pattern):
+            self.name += "+torch"
+            self.launches = [partial(_run_in_sequence, launch) for launch in self.launches]
 
     def _workspace(self, index: int, own: int) -> Any:
         """FlashInfer's object without its constructor, which insists on real multicast."""
@@ -93,3 +103,28 @@ def _arrivals(case: Case, strategy: Strategy, buffer_bytes: int) -> Tensor:
     sums.view(-1, row)[:tokens] = words(case.total())
     sums[:, 0] = _SENTINEL
     return buffer
+
+
+def _fuses(pattern: Pattern) -> bool:
+    if pattern.name == "nvfp4":
+        return torch.cuda.get_device_capability()[0] >= 10
+    return pattern.name in FLASHINFER_PATTERNS
+
+
+def _run_in_sequence(launch: PatternCall, pattern: Pattern, outputs: list[Any]) -> None:
+    """The kernel, with compiled torch before or after it, which puts its tensors in `outputs`."""
+    if not isinstance(pattern.prologue, Input):
+        pattern = pattern._replace(
+            prologue=Input(compiled_reference(pattern.prologue.name)(pattern.prologue))
+        )
+    prologue, epilogue, quantiser, *_ = pattern
+    if _fuses(pattern):
+        launch(pattern, outputs)
+        return
+    result = torch.empty_like(prologue.reference())
+    if quantiser and isinstance(epilogue, RmsNorm):
+        launch(Pattern(prologue, epilogue), [result, outputs[1]])
+        outputs[2:] = compiled_reference(quantiser.name)(quantiser, result)
+    else:
+        launch(Pattern(prologue, Sum()), [result])
+        outputs[:] = compiled_reference(epilogue.name)(epilogue, result, False)

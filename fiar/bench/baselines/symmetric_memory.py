@@ -9,9 +9,9 @@ from torch import Tensor
 from fiar.backends import symmetric
 from fiar.backends.base import BackendContext
 from fiar.bench.baselines.collective import with_norm
-from fiar.bench.bound import Bound, Implementation
-from fiar.bench.pattern_cases import PatternCase
-from fiar.bench.results import Sweep
+from fiar.bench.cases import PatternCase
+from fiar.bench.harness import Bound, Implementation
+from fiar.bench.sweep import Sweep
 from fiar.distributed.topology import why_no_peer_mapping
 from fiar.errors import SetupError
 
@@ -36,7 +36,7 @@ def on_ranks(context: BackendContext, sweep: Sweep) -> dict[str, Implementation]
     }
     if sweep.pattern == "sum":
         return sums
-    return {f"{name}+norm": partial(with_norm, each) for name, each in sums.items()}
+    return {f"{name}+norm": partial(with_norm, summing) for name, summing in sums.items()}
 
 
 def _bind(strategy: str, memory: Tensor, group_name: str, case: PatternCase) -> Bound:

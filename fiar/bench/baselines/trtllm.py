@@ -1,6 +1,7 @@
 """FlashInfer's TensorRT-LLM one-shot kernel, on workspaces that are all on one GPU.
 
 A rank rotates three buffers, each with a slot for every sender, and -0.0 means "not here yet".
+It stores once for each peer, and is timed only at the sizes where FlashInfer picks one-shot.
 """
 
 from collections.abc import Sequence
@@ -10,9 +11,9 @@ import torch
 from torch import Tensor
 
 from fiar.backends.flashinfer import import_flashinfer
+from fiar.bench.baselines.flashinfer import flashinfer_arguments
 from fiar.bench.cases import Case
-from fiar.bench.launches import PatternCall, flashinfer_arguments
-from fiar.bench.solo_workspaces import SoloWorkspaces
+from fiar.bench.workspaces import PatternCall, SoloWorkspaces
 from fiar.capacity import TrtllmLayout, format_bytes
 from fiar.errors import SetupError
 from fiar.patterns.pattern import Pattern
@@ -39,7 +40,7 @@ def bind_oneshot(buffers: Sequence[Tensor], flags: Tensor, rank: int, pdl: bool)
     api, ranks = import_flashinfer("comm.trtllm_ar"), len(buffers)
     api.get_trtllm_comm_module()
     # First come the two-shot buffers and barriers, which one-shot never reads.
-    addresses = [0] * 2 * ranks + [each.data_ptr() for each in (*buffers, flags)]
+    addresses = [0] * 2 * ranks + [tensor.data_ptr() for tensor in (*buffers, flags)]
     table = torch.tensor(addresses, device=flags.device)
 
     def launch(pattern: Pattern, outputs: Sequence[Any]) -> None:

@@ -10,8 +10,8 @@ import torch
 import torch.distributed as dist
 
 from fiar.bench.job import run_bench
-from fiar.bench.results import Sweep
-from fiar.bench.solo_workspaces import require_multicast_stores
+from fiar.bench.sweep import Sweep
+from fiar.bench.workspaces import require_multicast_stores
 from fiar.capacity.units import DTYPE_NAMES
 from fiar.distributed.store import StepFailed, StoreGroup
 from fiar.errors import FiarError, UsageError

@@ -14,8 +14,7 @@ import torch.distributed as dist
 
 from fiar.allreduce import AllReduce
 from fiar.backends.cuda_variants import build_ahead
-from fiar.bench.cases import is_exact, without_warnings
-from fiar.bench.pattern_cases import PatternCase
+from fiar.bench.cases import PatternCase, is_exact, without_warnings
 from fiar.capacity import Demand
 from fiar.capacity.layouts import DEFAULT_ONESHOT_LIMIT_BYTES
 from fiar.distributed.store import StoreGroup

@@ -6,8 +6,7 @@ import torch
 from torch import Tensor
 
 from fiar.allreduce import AllReduce
-from fiar.bench.cases import Case
-from fiar.bench.pattern_cases import PatternCase
+from fiar.bench.cases import Case, PatternCase
 from fiar.patterns.plain import Input
 from fiar.patterns.rmsnorm import RmsNorm
 from fiar.quant import Quantised

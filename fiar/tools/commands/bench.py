@@ -1,4 +1,4 @@
-"""`fiar bench`: fiar and its peers, timed side by side, with every row checked."""
+"""`fiar bench`: fiar and its baselines, timed side by side, with every row checked."""
 
 from functools import partial
 from pathlib import Path
@@ -6,8 +6,7 @@ from typing import Any
 
 import click
 
-from fiar.bench.models import MODELS, layer_shapes
-from fiar.bench.results import DEFAULT_TOKENS, Sweep
+from fiar.bench.sweep import DEFAULT_TOKENS, HALVES, MODELS, Sweep, layer_shapes
 from fiar.capacity import element_bytes, format_bytes
 from fiar.capacity.units import GIB
 from fiar.errors import UsageError
@@ -28,6 +27,7 @@ from fiar.tools.output import print_json, printable
 MAX_INPUT_BYTES = GIB
 _PROFILE_TOKENS = (*DEFAULT_TOKENS, 512, 1024, 2048)
 _LAYER_MODELS, _LAYER_TOKENS = ("llama-70b", "deepseek-v3"), (1, 8, 32, 64)
+_HIDDEN, _LOGITS_HIDDEN = 7168, 16032  # the latter is Llama 3's vocabulary over 8 ranks
 _FILE = click.Path(dir_okay=False, path_type=Path)
 
 
@@ -40,7 +40,12 @@ _FILE = click.Path(dir_okay=False, path_type=Path)
 )
 @rank_options
 @click.option("--tokens", type=COUNT, multiple=True, help="[default: 1 2 4 ... 256]")
-@click.option("--hidden", type=COUNT, multiple=True, help="One or more widths.  [default: 7168]")
+@click.option(
+    "--hidden",
+    type=COUNT,
+    multiple=True,
+    help=f"Hidden sizes.  [default: {_HIDDEN}, and {_LOGITS_HIDDEN} with all_gather_last]",
+)
 @dtype_option
 @backend_option
 @click.option(
@@ -58,7 +63,10 @@ _FILE = click.Path(dir_okay=False, path_type=Path)
 @click.option("--pdl", is_flag=True, help="Programmatic dependent launch, with early release.")
 @click.option("--gemm", is_flag=True, help="With solo: a GEMM before and after each call.")
 @click.option(
-    "--pattern", default="norm", show_default=True, help="sum, or with solo any: nvfp4, moe+fp8..."
+    "--pattern",
+    default="norm",
+    show_default=True,
+    help=f"norm, sum, {', '.join(HALVES)}; or with solo any: nvfp4, moe+fp8...",
 )
 @click.option(
     "--model",
@@ -102,11 +110,15 @@ def command(
     save_profile: Path | None,
     as_json: bool,
 ) -> None:
-    """Time the fused all-reduce + RMSNorm against every peer that can run here."""
+    """Time fiar's calls against every baseline that can run here.
+
+    --backend narrows only fiar's rows. For an all-gather or a reduce-scatter, --tokens counts the
+    rows per rank.
+    """
     if method == "layer":
         if hidden or plot:
             raise UsageError(
-                "--method layer takes neither --hidden nor --plot: --model gives the widths"
+                "--method layer takes neither --hidden nor --plot: --model gives the hidden sizes"
             )
         models, tokens = models or _LAYER_MODELS, tokens or _LAYER_TOKENS
         hidden = tuple(layer_shapes(name, 1).hidden for name in models)
@@ -114,7 +126,7 @@ def command(
         raise UsageError("--model, --weights and --wire-us go with --method layer")
     sweep = Sweep(
         tokens=tokens or (_PROFILE_TOKENS if save_profile else DEFAULT_TOKENS),
-        hidden=hidden or (7168,),
+        hidden=hidden or (_LOGITS_HIDDEN if pattern == "all_gather_last" else _HIDDEN,),
         dtype=dtype,
         modes=(mode,) if mode else ("eager", "graph"),
         backend=backend,
@@ -155,7 +167,8 @@ def command(
 
 def _refuse_bad_sweep(sweep: Sweep, method: str, tp: int | None, save_profile: Path | None) -> None:
     row_bytes = [hidden * element_bytes(sweep.dtype) for hidden in sweep.hidden]
-    one_gpu = method != "ranks"
+    one_gpu, is_half = method != "ranks", sweep.pattern in HALVES
+    row_unit_bytes = 16 if is_half else 128
     for is_bad, problem in (
         (
             sweep.largest_input_bytes > MAX_INPUT_BYTES,
@@ -164,10 +177,12 @@ def _refuse_bad_sweep(sweep: Sweep, method: str, tp: int | None, save_profile: P
         (tp and not one_gpu, "--tp goes with --method solo or concurrent. Real ranks need --nproc"),
         (sweep.gemm and method != "solo", "--gemm goes with --method solo"),
         (
-            sweep.pattern != "norm"
-            and method != "solo"
-            and (method, sweep.pattern) != ("ranks", "sum"),
-            "--pattern goes with --method solo, and --pattern sum also with --method ranks",
+            method == "ranks" and sweep.pattern not in ("norm", "sum", *HALVES),
+            f"--pattern must be norm, sum, {', '.join(HALVES)}; --method solo takes others too",
+        ),
+        (
+            method in ("concurrent", "layer") and sweep.pattern != "norm",
+            "--pattern goes with --method ranks or solo",
         ),
         (sweep.pattern != "norm" and save_profile, "--pattern does not go with --save-profile"),
         (sweep.pattern != "norm" and sweep.gemm, "--pattern does not go with --gemm"),
@@ -180,8 +195,8 @@ def _refuse_bad_sweep(sweep: Sweep, method: str, tp: int | None, save_profile: P
         ),
         (method == "concurrent" and (tp or 0) > 16, "--method concurrent takes at most --tp 16"),
         (
-            one_gpu and any(size % 128 or size > 65536 for size in row_bytes),
-            f"--method {method} needs rows of a multiple of 128 bytes, up to 64 KiB",
+            one_gpu and any(size % row_unit_bytes or size > 65536 for size in row_bytes),
+            f"--method {method} needs rows of a multiple of {row_unit_bytes} bytes, up to 64 KiB",
         ),
     ):
         if is_bad:
@@ -191,6 +206,6 @@ def _refuse_bad_sweep(sweep: Sweep, method: str, tp: int | None, save_profile: P
 def _save_profile(report: dict[str, Any], path: Path) -> None:
     from fiar.capacity.profile import Profile, Tuning, save_profile
 
-    tunings = tuple(Tuning(**each) for each in report["tunings"])
+    tunings = tuple(Tuning(**fields) for fields in report["tunings"])
     save_profile(Profile(report["topology"], tunings), path)
     click.echo(f"Saved {printable(str(path))}: the fastest is {tunings[0].backend}", err=True)

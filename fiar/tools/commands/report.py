@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from fiar.bench.results import DEFAULT_TOKENS, Sweep
+from fiar.bench.sweep import DEFAULT_TOKENS, Sweep
 from fiar.capacity import BACKEND_NAMES
 from fiar.capacity.units import MIB
 from fiar.errors import UsageError

@@ -1,11 +1,47 @@
-"""The shapes of one rank's GEMMs in a model's layer, for the layer method. No torch."""
+"""What a benchmark is asked for: sizes, a pattern, or a model's shapes. It loads no torch."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from fiar.capacity import element_bytes
 from fiar.capacity.units import whole_number
 from fiar.errors import UsageError
 from fiar.serving.config_files import load_config
+
+DEFAULT_TOKENS = (1, 2, 4, 8, 16, 32, 64, 128, 256)
+# The patterns that are no all-reduce, and their titles. Their tokens are the rows per rank.
+HALVES = {
+    "all_gather": "All-gather",
+    "all_gather_last": "All-gather along the last dimension",
+    "reduce_scatter": "Reduce-scatter",
+    "reduce_scatter+norm": "Reduce-scatter + RMSNorm",
+}
+
+
+@dataclass(frozen=True)
+class Sweep:
+    tokens: tuple[int, ...]
+    hidden: tuple[int, ...]
+    dtype: str
+    modes: tuple[str, ...] = ("eager", "graph")
+    backend: str = "auto"
+    pdl: bool = False  # on for every implementation, with early release
+    gemm: bool = False  # a GEMM before and after each call
+    repeats: int = 21
+    timeout_s: float = 600
+    pattern: str = "norm"
+    models: tuple[str, ...] = ()  # for the layer method, as are the simulated wire and the weights
+    wire_us: float = 0
+    weights: str = "same"
+
+    @property
+    def shapes(self) -> list[tuple[int, int]]:
+        return [(tokens, hidden) for hidden in self.hidden for tokens in self.tokens]
+
+    @property
+    def largest_input_bytes(self) -> int:
+        return max(self.tokens) * max(self.hidden) * element_bytes(self.dtype)
 
 
 def _llama(hidden: int, intermediate: int, heads: int) -> dict[str, int]:

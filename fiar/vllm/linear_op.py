@@ -15,9 +15,9 @@ from torch import Tensor
 from fiar.backends.streams import is_capturing
 from fiar.errors import UsageError
 from fiar.gemm import kernel, tuning
-from fiar.gemm.operands import FP8Weight, Operands, read_operands
+from fiar.gemm.operands import Operands, read_operands
 from fiar.gemm.tiling import MAX_TOKENS, Tiling, padded_tokens
-from fiar.patterns.scaling import Quantised
+from fiar.quant import FP8Weight, Quantised
 from fiar.serving.workspace import WorkspaceProxy
 
 

@@ -1,1 +1,1 @@
-"""The backends: one small interface, one file each, and the code that picks and drives them."""
+"""The backends: one small interface, and one file for each."""

@@ -1,4 +1,4 @@
-"""The interface of a backend that has a workspace."""
+"""The interface of a backend, and how its native code is told a pattern's arguments."""
 
 import math
 from abc import ABC, abstractmethod
@@ -53,7 +53,7 @@ class BackendContext:
 
 
 class Backend(ABC):
-    """The constructor only checks and compiles. `open` runs on all ranks together, and may vote."""
+    """The constructor only checks and compiles. `open` runs on all ranks together."""
 
     name: ClassVar[str]
     exact: ClassVar[bool] = False  # follows the numerical recipe bit for bit
@@ -62,7 +62,7 @@ class Backend(ABC):
 
     def __init__(self, context: BackendContext) -> None:
         self.context = context
-        self.capacities: list[Capacity] = []  # one a workspace, as read back from it
+        self.capacities: list[Capacity] = []  # one per workspace, as read back from it
         self.allocation_bytes = 0
 
     @classmethod
@@ -103,7 +103,7 @@ class Backend(ABC):
         """Comes when `close` has to wait, because graphs that use the workspace still exist."""
 
     def set_timeout(self, timeout_s: float) -> None:  # noqa: B027
-        """For backends that keep a copy of the council's timeout."""
+        """For backends that keep a copy of the store group's timeout."""
 
     def announce(self, pattern: Pattern) -> None:  # noqa: B027
         """Comes before a call that is padded or not one launch, for backends that compare tags."""
@@ -117,8 +117,8 @@ class Backend(ABC):
 
     def capacity(self, dtype: torch.dtype | str) -> Capacity:
         """The workspace that takes `dtype`, or else one that will refuse it."""
-        takers = (each for each in self.capacities if each.layout.takes(dtype))
-        return next(takers, self.capacities[0])
+        fitting = (capacity for capacity in self.capacities if capacity.layout.takes(dtype))
+        return next(fitting, self.capacities[0])
 
     def padding(self, pattern: Pattern) -> int:
         """The elements that each row is extended by, for the kernels to take it."""
@@ -139,8 +139,8 @@ def functor_words(pattern: Pattern) -> list[list[Operand | int]]:
 
 def operand_rules(pattern: Pattern, first_token: int, vector_bytes: int) -> list[list[Any]]:
     """As kernels/operands.h reads them, in the order of a kernel's arguments: inputs, outputs."""
-    words = enumerate(each for step in functor_words(pattern) for each in step)
-    operands = [(word, each) for word, each in words if isinstance(each, Operand)]
+    words = enumerate(field for step in functor_words(pattern) for field in step)
+    operands = [(word, field) for word, field in words if isinstance(field, Operand)]
     leading = len(pattern.shape.leading)
     return [
         [word, *_describe(operand, leading, first_token, vector_bytes)]

@@ -1,4 +1,4 @@
-"""The plain collective: NCCL, gloo or the engine's own. It needs no workspace."""
+"""The fallback, named `collective`: NCCL, gloo or the engine's own. It needs no workspace."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -17,7 +17,7 @@ from fiar.patterns.all_gather import as_bytes
 # Sums a tensor over the ranks. It may work in place, and may then return None.
 Fallback = Callable[[torch.Tensor], torch.Tensor | None]
 
-_ROLL_CALL_S = 1.5
+_BARRIER_S = 1.5
 _WAIT_SLICE = timedelta(seconds=0.2)
 
 
@@ -34,7 +34,7 @@ class Collective:
 
     @property
     def is_worth_timing(self) -> bool:
-        """gloo cannot, nor anything on the CPU, where `host` only copies within shared memory."""
+        """Whether it might beat a kernel. gloo never does, nor anything on the CPU."""
         return self.device.type == "cuda" and bool(self.fallback or not self._on_host)
 
     def require_capturable(self, collective: str) -> None:
@@ -108,7 +108,7 @@ class Collective:
             raise name_absent_ranks(self._context, f"the collective failed: {cause}") from error
 
     def _wait(self, work: dist.Work) -> None:
-        """gloo tells only a failed rank's neighbours. The others must hear of the roll call, or
+        """gloo tells only a failed rank's neighbours. The others must hear of the barrier, or
         they would wait on and be taken for absent. Short waits also let Ctrl-C through."""
         has_store = True
         while self._on_host and not work.is_completed():
@@ -133,7 +133,7 @@ class Collective:
 
 def name_absent_ranks(context: BackendContext, problem: str) -> PeerError:
     """For failures that name nobody: ranks that see one too report in, and the rest are named."""
-    absent = context.store_group.monitored_barrier(_ROLL_CALL_S)
+    absent = context.store_group.monitored_barrier(_BARRIER_S)
     if absent is None:
         return PeerError(f"rank 0, or the store that it hosts, is out of reach; {problem}", [0])
     if absent:

@@ -19,7 +19,7 @@ from fiar.errors import PeerError, SetupError
 from fiar.patterns.pattern import Pattern, pattern_names
 from fiar.patterns.plain import Input, Sum
 
-# The open backends of this process, and the place of each in the order of their claims on the GPU.
+# The open backends of this process, each with its position among the claims on the GPU.
 _CLAIMS: "weakref.WeakKeyDictionary[CudaBackend, int]" = weakref.WeakKeyDictionary()
 
 
@@ -115,7 +115,7 @@ class CudaBackend(Backend):
         if not is_capturing():
             with torch.cuda.stream(self._reading), torch.inference_mode():
                 self._waited_ns.copy_(self._held[0][self._waits_span].view(torch.int64))
-        return [each / 1e9 for each in self._waited_ns.tolist()]
+        return [wait_ns / 1e9 for wait_ns in self._waited_ns.tolist()]
 
     def retire(self) -> None:
         """Sets Control.failed, so that a replay sends nothing, waits for nobody and gives NaN."""

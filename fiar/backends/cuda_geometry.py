@@ -9,7 +9,7 @@ from fiar.capacity import Strategy
 
 WARP = 32
 MAX_CLUSTER_BLOCKS = 8
-# Measured on Hopper. One-shot moves a vector a rank through each thread, so it wants more SMs.
+# Measured on Hopper. One-shot moves one vector per rank in each thread, so it wants more SMs.
 _BEST_WARPS = {"oneshot": 4, "twoshot": 8}
 # A larger block can fill its SM, and no cluster then starts on the other SM of that pair.
 _SMALL_BLOCK_THREADS = 256
@@ -52,8 +52,8 @@ class SmBudget:
             threads, is_cluster = -(-warps // blocks) * WARP, reduces_rows and blocks > 1
             count = launcher.resident_rows(self.device_index, kernel, blocks, threads, is_cluster)
             if self.max_sms is not None:
-                sms_a_block = 1 if threads <= _SMALL_BLOCK_THREADS else 2
-                count = min(count, self.max_sms // (blocks * sms_a_block))
+                sms_per_block = 1 if threads <= _SMALL_BLOCK_THREADS else 2
+                count = min(count, self.max_sms // (blocks * sms_per_block))
             return Geometry(kernel, blocks, max(count // self.gpu_share, 1), threads, is_cluster)
 
         best_warps = _BEST_WARPS[strategy]

@@ -44,7 +44,7 @@ def workspace_bytes(buffer_bytes: int) -> int:
 
 
 def initialise(memory: torch.Tensor, buffer_bytes: int) -> None:
-    """Sentinels in the buffers, zeros in the control block. `memory` is uint8, one rank a row."""
+    """Sentinels in the buffers, zeros in the control block. `memory` is uint8, one row per rank."""
     memory[..., : CudaLayout.buffers * buffer_bytes] = 0xFF
     memory[..., CudaLayout.buffers * buffer_bytes :] = 0
 
@@ -152,7 +152,7 @@ class CudaLauncher:
             release_early,
             pdl and release_early and shape.tokens <= _GEMM_TOKENS,
             operand_rules(pattern, launch.rows.start, VECTOR_BYTES),
-            [each if isinstance(each, int) else 0 for step in words for each in step],
+            [word if isinstance(word, int) else 0 for step in words for word in step],
             len(words[0]),
             len(words[0]) + len(words[1]),
             vectors,

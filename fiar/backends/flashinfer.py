@@ -115,7 +115,7 @@ class FlashInferBackend(Backend):
     def fuses(self, pattern: Pattern) -> bool:
         shape, norm = pattern.shape, pattern.epilogue
         if pattern.name == "nvfp4":
-            gpus = (place.gpu for place in self.context.topologies)
+            gpus = (topology.gpu for topology in self.context.topologies)
             if shape.dtype.itemsize > 2 or not all(gpu and gpu.capability[0] >= 10 for gpu in gpus):
                 return False
         return pattern.name == "sum" or (

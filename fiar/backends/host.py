@@ -137,7 +137,7 @@ class HostBackend(Backend):
 
     def _raise(self, outcome: int) -> NoReturn:
         store_group = self.context.store_group
-        ranks = [self._module.testimony(self._group, rank) for rank in range(store_group.size)]
+        ranks = [self._module.rank_status(self._group, rank) for rank in range(store_group.size)]
         if outcome == _CALLS_DIFFER:
             raise different_call([Tag(*fields) for _, *fields in ranks])
         blamed = [rank for rank, (is_blamed, *_) in enumerate(ranks) if is_blamed]

@@ -43,7 +43,7 @@ class StreamOrder:
         self._last_handle = ctypes.c_int64(self._last.cuda_stream)
         self.last_handle_address = ctypes.addressof(self._last_handle)  # for native code
         self._event, self._events_left = torch.cuda.Event(), _CALLS_TO_SETTLE
-        self._event_capture: int | None = None  # 0 if eager, and None if a launch came after it
+        self._event_capture: int | None = None  # 0 outside a capture; None after a later launch
 
     def enter(self) -> int:
         """The current stream's handle, once that stream is behind the previous launch."""
@@ -73,7 +73,9 @@ class StreamOrder:
         with torch.cuda.stream(self._last):
             last_is_capturing = is_capturing()
         if last_is_capturing and not is_capturing():
-            raise UsageError("stream: an eager call, while another stream is capturing this object")
+            raise UsageError(
+                "stream: a call outside a capture, while another stream is capturing this object"
+            )
         # A capture cannot wait for work outside it. Whoever replays the graph orders the replay.
         current = graphs.capture_id(stream.cuda_stream) if is_capturing() else 0
         is_first_in_capture = current and self._event_capture is not None

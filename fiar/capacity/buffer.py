@@ -36,11 +36,13 @@ class Capacity:
     def strategy(self, tokens: int, hidden: int, dtype: object) -> Strategy | None:
         """The preferred strategy if it fits, else the other if that fits, else None."""
         order = STRATEGIES[:: 1 if self.preferred(tokens, hidden, dtype) == "oneshot" else -1]
-        return next((each for each in order if tokens in self.tokens(each, hidden, dtype)), None)
+        return next(
+            (strategy for strategy in order if tokens in self.tokens(strategy, hidden, dtype)), None
+        )
 
     def auto_tokens(self, hidden: int, dtype: object) -> list[range]:
         """The token counts whose preferred strategy fits: on mnnvl, all that AUTO survives."""
-        oneshot, twoshot = (self.tokens(each, hidden, dtype) for each in STRATEGIES)
+        oneshot, twoshot = (self.tokens(strategy, hidden, dtype) for strategy in STRATEGIES)
         switch = self.crossover_tokens(hidden, dtype) + 1
         return merge_ranges(
             [range(1, min(oneshot.stop, switch)), range(max(twoshot.start, switch), twoshot.stop)]
@@ -48,7 +50,7 @@ class Capacity:
 
     def usable_tokens(self, hidden: int, dtype: object) -> int:
         """The largest n such that 1 to n tokens each fit in one launch."""
-        fitting = merge_ranges(self.tokens(each, hidden, dtype) for each in STRATEGIES)
+        fitting = merge_ranges(self.tokens(strategy, hidden, dtype) for strategy in STRATEGIES)
         return fitting[0][-1] if fitting and fitting[0].start == 1 else 0
 
 

@@ -74,7 +74,7 @@ class Layout(ABC):
         """The token counts that one launch can take."""
 
     def allocation_bytes(self, request_bytes: int) -> int:
-        """What a rank gives up when it asks for `request_bytes` a buffer."""
+        """What a rank allocates when it asks for `request_bytes` per buffer."""
         request_bytes = round_up(request_bytes, self.buffer_alignment_bytes)
         return round_up(self.buffers * request_bytes + self.reserved_bytes, self.granularity_bytes)
 
@@ -109,7 +109,7 @@ class MnnvlLayout(Layout):
 
     def fitting_tokens(self, strategy: Strategy, buffer_bytes: int, row_bytes: int) -> range:
         if strategy == "oneshot":
-            if row_bytes > 8 * 1024 * VECTOR_BYTES:  # a vector a thread, in one cluster
+            if row_bytes > 8 * 1024 * VECTOR_BYTES:  # a vector per thread, in one cluster
                 return range(0)
             return _up_to(buffer_bytes // (row_bytes * self.world_size))
         if buffer_bytes % (2 * VECTOR_BYTES):
@@ -132,11 +132,11 @@ class TrtllmLayout(Layout):
     world_sizes_text = "2, 4, 8 or 16"
     buffers = 3
     reserved_bytes = 2048  # in each of its three allocations
-    buffer_alignment_bytes = 16 * VECTOR_BYTES  # whole vectors a rank, at every world size
+    buffer_alignment_bytes = 16 * VECTOR_BYTES  # whole vectors per rank, at every world size
     max_request_bytes = 2_145_386_496
 
     def row_bytes(self, hidden: int, dtype: object) -> int:
-        # Two-shot's barrier takes a thread a rank. A long row must divide over eight blocks.
+        # Two-shot's barrier takes a thread per rank. A long row must divide over eight blocks.
         row_bytes = max(super().row_bytes(hidden, dtype), self.world_size * VECTOR_BYTES)
         return round_up(row_bytes, 8 * VECTOR_BYTES) if row_bytes > 8 * KIB else row_bytes
 
@@ -214,7 +214,7 @@ class CudaLayout(Layout):
 
 @dataclass(frozen=True)
 class HostLayout(Layout):
-    """fiar's CPU workspace: two buffers a rank, each for one rank's input. A pair touches one."""
+    """fiar's CPU workspace: two buffers per rank, each as large as its input."""
 
     granularity_bytes: int = 4 * KIB
 

@@ -53,7 +53,7 @@ def load_profile(path: str | os.PathLike[str]) -> Profile:
     topology, tunings = document.get("topology"), document.get("tunings")
     if not isinstance(topology, dict) or not isinstance(tunings, list) or not tunings:
         raise UsageError(f"profile {path} is damaged: it needs a topology and a list of tunings")
-    return Profile(topology, tuple(_read_tuning(each, path) for each in tunings))
+    return Profile(topology, tuple(_read_tuning(entry, path) for entry in tunings))
 
 
 def _read_tuning(entry: Any, path: object) -> Tuning:

@@ -76,7 +76,7 @@ class Router:
             return Route(backend, reason, (Launch(slice(0, tokens), strategy),))
         usable = capacity.usable_tokens(hidden, dtype)
         if usable == 0:
-            return Route(COLLECTIVE, f"the workspace takes no {dtype} row of width {hidden}")
+            return Route(COLLECTIVE, f"the workspace takes no {dtype} row of hidden size {hidden}")
         chunks = -(-tokens // usable)
         if self.max_chunks is not None and chunks > self.max_chunks:
             return Route(COLLECTIVE, f"more than {self.max_chunks} chunks of {usable} tokens")
@@ -92,7 +92,7 @@ class Router:
         each span's last count."""
         cuts = {1, max_tokens + 1}
         if self.capacity is not None:
-            fitting = [self.capacity.tokens(each, hidden, dtype) for each in STRATEGIES]
+            fitting = [self.capacity.tokens(strategy, hidden, dtype) for strategy in STRATEGIES]
             cuts |= {edge for span in fitting for edge in (span.start, span.stop)}
             cuts.add(self.capacity.crossover_tokens(hidden, dtype) + 1)
             cuts.add(self.capacity.usable_tokens(hidden, dtype) * (self.max_chunks or 0) + 1)

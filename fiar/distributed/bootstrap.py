@@ -91,10 +91,10 @@ def join(
         own = read_topology(local, timeout_s), default_rank, secrets.token_hex(8)
         everyone = store_group.all_gather(own, "fiar.init()")
         topologies, default_ranks, names = zip(*everyone, strict=True)
-        if len({place.machine for place in topologies}) > 1:
+        if len({topology.machine for topology in topologies}) > 1:
             network.choose_gloo_interface()
     # NCCL refuses ranks that share a GPU.
-    own_gpus = all(place.gpu for place in topologies) and most_ranks_on_a_gpu(topologies) == 1
+    own_gpus = all(topology.gpu for topology in topologies) and most_ranks_on_a_gpu(topologies) == 1
     libraries = "cpu:gloo,cuda:nccl" if own_gpus else "gloo"
     options: dict[str, Any] = {
         # A store can outlive a group, as torchrun's does, and gloo would read the old addresses.
@@ -159,7 +159,7 @@ def _join_communicator(
 
 
 def _is_default_group(store_group: StoreGroup) -> bool:
-    """Whether the council's ranks are those of one default group, in the same order."""
+    """Whether these ranks are those of one default group, in the same order."""
     default, mark = dist.group.WORLD, None
     if default is not None and (default.rank(), default.size()) == (
         store_group.rank,

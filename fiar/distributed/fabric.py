@@ -91,7 +91,9 @@ def require_usable_handles(
         if all(problems) and not why_not_one_host(topologies):
             return  # all ranks will pass file descriptors
         if not any(problems):
-            peers = {place.machine: rank for rank, place in enumerate(topologies)}  # one per host
+            peers = {
+                topology.machine: rank for rank, topology in enumerate(topologies)
+            }  # one per host
             for rank in peers.values():
                 try:
                     _import(handles[rank], releases)

@@ -27,7 +27,7 @@ _REMEDY = "Read the log there, and restart every rank"
 
 
 class StepFailed(SetupError):
-    """Some rank failed a phase. All know it and are still in step, so they can try another."""
+    """Some rank failed a step of set-up. All know it and are in step, so they can try another."""
 
     def __init__(
         self, message: str, reasons: Mapping[int, str] | None = None, purpose: str = ""
@@ -80,9 +80,9 @@ class StoreGroup:
         self._rounds = self._rounds_erased = 0
         self._process = Process.current()
         self._processes: list[Process] = []  # known from the first round on
-        self._abandoned: RanksMissing | None = None
+        self._missing: RanksMissing | None = None
         self._allow(timeout_s)
-        serial = self._ask(store.add, f"fiar/councils/{rank}", 1)
+        serial = self._ask(store.add, f"fiar/groups/{rank}", 1)
         self.store = dist.PrefixStore(f"fiar/{serial}", store)
 
     @classmethod
@@ -152,13 +152,13 @@ class StoreGroup:
         purpose: str,
         meanwhile: Callable[[], object] | None = None,
     ) -> list[Any]:
-        if self._abandoned:
-            raise self._abandoned
+        if self._missing:
+            raise self._missing
         self._rounds += 1
         try:
             statuses = self._exchange((value, error_text, self._process), purpose, meanwhile)
         except RanksMissing as error:
-            self._abandoned = error
+            self._missing = error
             raise
         values, errors, self._processes = map(list, zip(*statuses, strict=True))
         if reasons := {rank: text for rank, text in enumerate(errors) if text is not None}:

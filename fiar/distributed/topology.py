@@ -1,4 +1,4 @@
-"""Where each rank runs, and what that rules out. What it allows, a real allocation must prove."""
+"""Where each rank runs, and which backends that rules out. Only set-up shows that one works."""
 
 import ctypes
 import os
@@ -143,22 +143,24 @@ def _unreachable_peers(handle: object, own_uuid: str) -> tuple[str, ...]:
 
 
 def why_not_one_host(topologies: Sequence[RankTopology]) -> str | None:
-    if len({place.machine for place in topologies}) == 1:
+    if len({topology.machine for topology in topologies}) == 1:
         return None
-    return f"the ranks are on several hosts ({_by_rank([place.host for place in topologies])})"
+    return (
+        f"the ranks are on several hosts ({_by_rank([topology.host for topology in topologies])})"
+    )
 
 
 def why_no_shared_memory(topologies: Sequence[RankTopology]) -> str | None:
     if reason := why_not_one_host(topologies):
         return reason
-    if len({place.pid_namespace for place in topologies}) > 1:
+    if len({topology.pid_namespace for topology in topologies}) > 1:
         return "the ranks are in separate containers. Run them in one PID namespace"
     return None
 
 
 def why_no_peer_mapping(topologies: Sequence[RankTopology]) -> str | None:
     """Why the ranks' GPUs cannot write to each other's memory."""
-    gpus = [place.gpu for place in topologies if place.gpu]
+    gpus = [topology.gpu for topology in topologies if topology.gpu]
     if len(gpus) < len(topologies):
         return "it needs a GPU on every rank"
     if why_not_one_host(topologies) is None:
@@ -187,7 +189,7 @@ def why_no_peer_mapping(topologies: Sequence[RankTopology]) -> str | None:
 def why_no_multicast(topologies: Sequence[RankTopology]) -> str | None:
     if reason := why_no_peer_mapping(topologies):
         return reason
-    if not all(place.gpu and place.gpu.multicast for place in topologies):
+    if not all(topology.gpu and topology.gpu.multicast for topology in topologies):
         return "it needs NVLink multicast (NVSwitch), which these GPUs lack"
     if most_ranks_on_a_gpu(topologies) > 1:
         return "multicast needs a GPU for each rank, and some ranks share one"
@@ -195,7 +197,7 @@ def why_no_multicast(topologies: Sequence[RankTopology]) -> str | None:
 
 
 def most_ranks_on_a_gpu(topologies: Sequence[RankTopology]) -> int:
-    uuids = [place.gpu.uuid for place in topologies if place.gpu]
+    uuids = [topology.gpu.uuid for topology in topologies if topology.gpu]
     return max(map(uuids.count, uuids), default=0)
 
 
@@ -206,8 +208,10 @@ def _by_rank(texts: Sequence[str]) -> str:
 def describe_topology(topologies: Sequence[RankTopology]) -> dict[str, Any]:
     """As a profile stores it: without host names, so that it serves any such set of nodes."""
     return {
-        "ranks_per_host": sorted(Counter(place.machine for place in topologies).values()),
-        "devices": sorted({place.gpu.name if place.gpu else "cpu" for place in topologies}),
+        "ranks_per_host": sorted(Counter(topology.machine for topology in topologies).values()),
+        "devices": sorted(
+            {topology.gpu.name if topology.gpu else "cpu" for topology in topologies}
+        ),
         "peer_mapped": why_no_peer_mapping(topologies) is None,
         "multicast": why_no_multicast(topologies) is None,
     }

@@ -33,7 +33,7 @@ class _PeerState:
 class Watchdog:
     """Each rank publishes a heartbeat and its launch count from a thread.
 
-    A peer that is silent for the council's `timeout_s`, or stays behind for that long, is logged
+    A peer that is silent for `timeout_s`, or stays behind for that long, is logged
     and put in `failure`. Whoever replays a graph adds its launches, or else only silence shows.
     """
 

@@ -93,7 +93,7 @@ int64_t verdict(int64_t group) { return group_at(group).verdict(); }
 int64_t waited_ns(int64_t group, int peer) { return group_at(group).waited_ns[peer]; }
 
 // Whether the verdict names `rank`, and the tag of its last step.
-ffi::Array<int64_t> testimony(int64_t address, int rank) {
+ffi::Array<int64_t> rank_status(int64_t address, int rank) {
   const Group& group = group_at(address);
   const Shape& shape = group.shape(rank);
   return {int64_t(group.header(rank).blamed.load()), int64_t(shape.tokens), int64_t(shape.hidden),
@@ -109,6 +109,6 @@ TVM_FFI_DLL_EXPORT_TYPED_FUNC(bind_gather, fiar::bind_gather);
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(compare_tags, fiar::compare_tags);
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(group_bytes, fiar::group_bytes);
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(set_timeout, fiar::set_timeout);
-TVM_FFI_DLL_EXPORT_TYPED_FUNC(testimony, fiar::testimony);
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(rank_status, fiar::rank_status);
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(verdict, fiar::verdict);
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(waited_ns, fiar::waited_ns);

@@ -1,6 +1,6 @@
 // Reads a call's arguments, and declines any that a kernel cannot take as they are.
 //
-// Asking five tensors these questions costs Python more than a launch does. So an eager call tries
+// Asking five tensors these questions costs Python more than a launch does. So a repeated call tries
 // its kernel first, and only a declined one goes to calls/signature.py to be refused or copied.
 #pragma once
 

@@ -71,19 +71,20 @@ class Pattern(NamedTuple):
         shape = self.shape
         by_step = [step.operands(shape) for step in self.steps]
         if not self.keeps_norm:
-            norm = next(each for each in by_step[1] if each.is_output)
+            norm = next(operand for operand in by_step[1] if operand.is_output)
             by_step[1] = tuple(
-                replace(each, is_optional=True) if each is norm else each for each in by_step[1]
+                replace(operand, is_optional=True) if operand is norm else operand
+                for operand in by_step[1]
             )
         return by_step
 
     def outputs(self) -> list[Operand]:
-        return [each for step in self.operands() for each in step if each.is_output]
+        return [operand for step in self.operands() for operand in step if operand.is_output]
 
     def map_tensors(self, change: Callable[[Tensor], Tensor]) -> "Pattern":
         def changed(step: Any) -> Any:
-            held = {name: each for name, each in vars(step).items() if isinstance(each, Tensor)}
-            return replace(step, **{name: change(each) for name, each in held.items()})
+            held = {name: value for name, value in vars(step).items() if isinstance(value, Tensor)}
+            return replace(step, **{name: change(value) for name, value in held.items()})
 
         quantiser = self.quantiser and changed(self.quantiser)
         return Pattern(changed(self.prologue), changed(self.epilogue), quantiser, *self[3:])

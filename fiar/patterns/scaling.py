@@ -58,8 +58,8 @@ class Scales:
     def __post_init__(self) -> None:
         if self.shape.hidden % self.group_size:
             raise UsageError(
-                f"the width {self.shape.hidden} is no multiple of the quantiser's group size, "
-                f"{self.group_size}"
+                f"the hidden size {self.shape.hidden} is no multiple of the quantiser's group "
+                f"size, {self.group_size}"
             )
 
     @property

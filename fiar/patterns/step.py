@@ -43,10 +43,10 @@ class Step(ABC):
     def variant(self) -> Hashable:
         """Equal for two steps whose operands and constants are the same at any one shape."""
         return type(self), *(
-            (each.dtype, each.ndim, each.shape[1:])
-            if isinstance(each, Tensor)
-            else (float if type(each) is float else each)
-            for each in vars(self).values()
+            (value.dtype, value.ndim, value.shape[1:])
+            if isinstance(value, Tensor)
+            else (float if type(value) is float else value)
+            for value in vars(self).values()
         )
 
 

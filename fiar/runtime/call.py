@@ -21,7 +21,7 @@ from fiar.runtime.signature import Signature, dense_copy
 
 
 class PreparedCall:
-    """All that is fixed for calls of one variant of a pattern.
+    """The route and the bound kernels, for all calls of one variant of a pattern.
 
     If the backend does not fuse it, one step runs as its reference, around a simpler PreparedCall.
     """
@@ -48,7 +48,7 @@ class PreparedCall:
             self._padding = backend.padding(pattern)
             if not self._padding and backend.fuses(pattern):
                 bound = [backend.bind(pattern, launch) for launch in route.launches]
-                self._kernels = [each for each in bound if each] if all(bound) else []
+                self._kernels = [kernel for kernel in bound if kernel] if all(bound) else []
         self.is_fused = bool(self._kernels)
         self.is_one_kernel = len(self._kernels) == 1
         self.shortcut = self._kernels[0].shortcut if self.is_one_kernel else None
@@ -94,24 +94,24 @@ class PreparedCall:
         elif isinstance(prologue, Shard):
             _deliver(epilogue.reference(self._collective.all_gather(prologue.x), True), outputs)
         elif not isinstance(prologue, Input | Shares):
-            self._simply(pattern._replace(prologue=Input(prologue.reference())), outputs)
+            self._run_simpler(pattern._replace(prologue=Input(prologue.reference())), outputs)
         elif quantiser:
-            count = sum(each.is_output for each in epilogue.operands(self.shape))
-            normed, *_ = self._simply(Pattern(prologue, epilogue), outputs[:count])
+            count = sum(operand.is_output for operand in epilogue.operands(self.shape))
+            normed, *_ = self._run_simpler(Pattern(prologue, epilogue), outputs[:count])
             _deliver(quantiser.reference(normed), outputs[count:])
         elif not isinstance(epilogue, Sum):
-            [total] = self._simply(pattern.plain)
+            [total] = self._run_simpler(pattern.plain)
             _deliver(epilogue.reference(total, self._invariant), outputs)
         elif self._padding:
             padded = functional.pad(prologue.x, (0, self._padding))
-            [total] = self._simply(Pattern(replace(prologue, x=padded), epilogue))
+            [total] = self._run_simpler(Pattern(replace(prologue, x=padded), epilogue))
             outputs[0].copy_(total[..., : self.shape.hidden])
         elif isinstance(prologue, Shares):
             outputs[0].copy_(self._collective.reduce_scatter(prologue.x))
         else:
             outputs[0].copy_(self._collective.sum(prologue.x))
 
-    def _simply(self, pattern: Pattern, outputs: Sequence[Any] = ()) -> list[Any]:
+    def _run_simpler(self, pattern: Pattern, outputs: Sequence[Any] = ()) -> list[Any]:
         if self._simpler is None:
             self._simpler = PreparedCall(
                 pattern, self.route, self.backend, self._collective, self._invariant

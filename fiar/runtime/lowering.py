@@ -12,7 +12,7 @@ from torch._inductor import ir, lowering
 from torch.utils._pytree import tree_map_only
 
 from fiar.runtime.linear_op import NORM_THEN_LINEAR
-from fiar.runtime.ops import ALL_REDUCE, ANY_PATTERN, FUSED
+from fiar.runtime.ops import ALL_REDUCE, ANY_PATTERN, RMSNORM
 from fiar.runtime.tensors import views_overlap
 
 
@@ -32,4 +32,4 @@ def lower_as_collectives(*operators: Any) -> None:
         lowering.register_lowering(operator, type_promotion_kind=None)(partial(_lower, operator))
 
 
-lower_as_collectives(ALL_REDUCE, ANY_PATTERN, FUSED, NORM_THEN_LINEAR)
+lower_as_collectives(ALL_REDUCE, ANY_PATTERN, RMSNORM, NORM_THEN_LINEAR)

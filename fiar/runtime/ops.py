@@ -12,7 +12,6 @@ from torch import Tensor
 
 from fiar.errors import UsageError
 from fiar.patterns.pattern import STEPS, Pattern
-from fiar.patterns.scaling import FP8
 
 _LIBRARY = torch.library.Library("fiar", "DEF")
 _by_name: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
@@ -59,51 +58,31 @@ def rebuild(tensors: list[Tensor], numbers: list[float], recipe: str) -> Pattern
     keeps_norm, *texts = recipe.split("; ")
     steps: list[Any] = [
         STEPS[name](
-            *(next(sources[each]) if each in sources else _literal(each) for each in fields)
+            *(next(sources[field]) if field in sources else _literal(field) for field in fields)
         )
         for name, *fields in map(str.split, texts)
     ]
     return Pattern(*steps)._replace(keeps_norm=_literal(keeps_norm))
 
 
-def _all_reduce(x: Tensor, name: str) -> Tensor:
-    return find(name).all_reduce(x)
-
-
 def _all_reduce_rmsnorm(
-    x: Tensor,
-    weight: Tensor,
-    residual: Tensor | None,
-    eps: float,
-    weight_bias: float,
-    fp8_scale: Tensor | None,
-    name: str,
+    x: Tensor, weight: Tensor, residual: Tensor | None, eps: float, weight_bias: float, name: str
 ) -> tuple[Tensor, Tensor]:
-    ar = find(name)
-    return ar.all_reduce_rmsnorm(x, weight, residual, eps, weight_bias, fp8_scale=fp8_scale)
+    return find(name).all_reduce_rmsnorm(x, weight, residual, eps, weight_bias)
 
 
 def _any_pattern(
     tensors: list[Tensor], numbers: list[float], recipe: str, prefetch: Tensor | None, name: str
 ) -> list[Tensor]:
     outputs = find(name)._runner.run(rebuild(tensors, numbers, recipe), (), prefetch)
-    return [each for each in outputs if each is not None]
+    return [output for output in outputs if output is not None]
 
 
 def _fake_any_pattern(
     tensors: list[Tensor], numbers: list[float], recipe: str, *others: Any
 ) -> list[Tensor]:
     outputs = rebuild(tensors, numbers, recipe).outputs()
-    return [each.allocate(tensors[0].device) for each in outputs if not each.is_optional]
-
-
-def _fake_all_reduce(x: Tensor, name: str) -> Tensor:
-    return x.new_empty(x.shape)
-
-
-def _fake_all_reduce_rmsnorm(x: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
-    *_, fp8_scale, _ = others
-    return x.new_empty(x.shape, dtype=x.dtype if fp8_scale is None else FP8), x.new_empty(x.shape)
+    return [output.allocate(tensors[0].device) for output in outputs if not output.is_optional]
 
 
 def define(name: str, schema: str, real: Callable[..., Any], fake: Callable[..., Any]) -> Any:
@@ -117,13 +96,18 @@ def define(name: str, schema: str, real: Callable[..., Any], fake: Callable[...,
     return getattr(torch.ops.fiar, name).default
 
 
-ALL_REDUCE = define("all_reduce", "(Tensor x, str name) -> Tensor", _all_reduce, _fake_all_reduce)
-FUSED = define(
+ALL_REDUCE = define(
+    "all_reduce",
+    "(Tensor x, str name) -> Tensor",
+    lambda x, name: find(name).all_reduce(x),
+    lambda x, name: x.new_empty(x.shape),
+)
+RMSNORM = define(
     "all_reduce_rmsnorm",
-    "(Tensor x, Tensor weight, Tensor? residual, float eps, float weight_bias, Tensor? fp8_scale, "
-    "str name) -> (Tensor, Tensor)",
+    "(Tensor x, Tensor weight, Tensor? residual, float eps, float weight_bias, str name)"
+    " -> (Tensor, Tensor)",
     _all_reduce_rmsnorm,
-    _fake_all_reduce_rmsnorm,
+    lambda x, *others: (x.new_empty(x.shape), x.new_empty(x.shape)),
 )
 ANY_PATTERN = define(
     "all_reduce_fused",

@@ -56,7 +56,7 @@ class Runner:
         prefetch = prefetch if prefetch is None else _read_prefetch(prefetch)
         outputs = call.signature.complete(given)
         inputs = call.signature.inputs_of(pattern)
-        written = [each for each in given if each is not None]
+        written = [output for output in given if output is not None]
         self.attempt(call, (*inputs, *outputs, prefetch), written, pattern)
         return outputs
 
@@ -178,13 +178,13 @@ def _read_prefetch(given: object) -> Tensor | None:
 def _try_shortcut(call: PreparedCall, arguments: tuple[Any, ...]) -> bool:
     if call.shortcut is None:
         return False
-    for each in arguments:  # DLPack hides a negation and a wrapper, and takes any array
-        if (kind := type(each)) is not Tensor and kind is not Parameter:
-            if each is None or kind is float or kind is int:
+    for value in arguments:  # DLPack hides a negation and a wrapper, and takes any array
+        if (kind := type(value)) is not Tensor and kind is not Parameter:
+            if value is None or kind is float or kind is int:
                 continue
-            if not isinstance(each, Tensor) or is_wrapper(each):
+            if not isinstance(value, Tensor) or is_wrapper(value):
                 return False
-        if each.is_neg() or (each.requires_grad and is_grad_enabled()):
+        if value.is_neg() or (value.requires_grad and is_grad_enabled()):
             return False
     try:
         return call.shortcut(*arguments)

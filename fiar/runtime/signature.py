@@ -1,6 +1,6 @@
 """Checks a call's tensors before anything is sent, and says whether kernels can take them as is.
 
-This is on the path of every eager FlashInfer call, so it asks each tensor as little as it can.
+It runs on every call to a FlashInfer backend, so it reads as few attributes as it can.
 """
 
 from collections.abc import Sequence
@@ -23,10 +23,12 @@ class Signature:
 
     def __init__(self, pattern: Pattern, device: torch.device) -> None:
         by_step = enumerate(pattern.operands())
-        held = [(step, each) for step, own in by_step for each in own if not each.is_output]
+        held = [
+            (step, operand) for step, own in by_step for operand in own if not operand.is_output
+        ]
         self.outputs = pattern.outputs()
-        self._attributes = [(step, each.name) for step, each in held]
-        self._operands = [*(each for _, each in held), *self.outputs]
+        self._attributes = [(step, operand.name) for step, operand in held]
+        self._operands = [*(operand for _, operand in held), *self.outputs]
         self._device = device
 
     def inputs_of(self, pattern: Pattern) -> list[Any]:
@@ -38,8 +40,8 @@ class Signature:
             raise UsageError(f"out has {len(outputs)} tensors, for {len(self.outputs)} outputs")
         given = [*outputs, *[None] * (len(self.outputs) - len(outputs))]
         return [
-            operand.allocate(self._device) if each is None and not operand.is_optional else each
-            for operand, each in zip(self.outputs, given, strict=True)
+            operand.allocate(self._device) if output is None and not operand.is_optional else output
+            for operand, output in zip(self.outputs, given, strict=True)
         ]
 
     def check(self, arguments: Sequence[Any]) -> bool:

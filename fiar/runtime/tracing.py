@@ -9,56 +9,38 @@ from torch import Tensor
 
 from fiar.errors import UsageError
 from fiar.patterns.pattern import Pattern
-from fiar.patterns.scaling import FP8
-from fiar.runtime.ops import ALL_REDUCE, ANY_PATTERN, FUSED, take_apart
+from fiar.patterns.rmsnorm import RmsNorm
+from fiar.runtime.ops import ALL_REDUCE, ANY_PATTERN, RMSNORM, take_apart
 from fiar.runtime.signature import refuse_gradients
 from fiar.runtime.tensors import refuse_dtensor
 
 
-def all_reduce(name: str, x: Tensor, out: Tensor | None) -> Tensor:
-    _check_target("out", out, x.shape, x.dtype, x.device)
-    return _deliver(ALL_REDUCE(prepare(x), name), out)
-
-
-def all_reduce_rmsnorm(
-    name: str,
-    x: Tensor,
-    weight: Tensor,
-    residual: Tensor | None,
-    eps: float,
-    weight_bias: float,
-    out: Tensor | None,
-    residual_out: Tensor | None,
-    fp8_scale: Tensor | None,
-) -> tuple[Tensor, Tensor]:
-    _check_target("out", out, x.shape, x.dtype if fp8_scale is None else FP8, x.device)
-    _check_target("residual_out", residual_out, x.shape, x.dtype, x.device)
-    _require_disjoint([("out", out), ("residual_out", residual_out)])
-    refuse_gradients("residual", residual)
-    normed, added = FUSED(prepare(x), weight.detach(), residual, eps, weight_bias, fp8_scale, name)
-    return _deliver(normed, out), _deliver(added, residual_out)
-
-
-def any_pattern(
+def trace(
     name: str, pattern: Pattern, given: Sequence[Tensor | None], prefetch: Tensor | None
 ) -> list[Any]:
+    """The outputs of the pattern's operator, each copied into the `given` one, if there is one."""
     (first, *others), numbers, recipe = take_apart(pattern)
-    if any(each is not None for each in given):
-        targets = list(zip(pattern.outputs(), given, strict=False))
-        for operand, target in targets:
-            _check_target(operand.name, target, operand.size, operand.dtype, first.device)
-        _require_disjoint([(operand.name, target) for operand, target in targets])
+    if any(target is not None for target in given):
+        _check_targets(pattern, given, first.device)
     if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in others):
         for step, operands in zip(pattern.steps, pattern.operands(), strict=True):
             for operand in operands:
                 if operand.by_token and not operand.is_output:
                     refuse_gradients(operand.name, getattr(step, operand.name))
-    tensors = [prepare(first), *[each.detach() for each in others]]
-    prefetch = None if prefetch is None else prefetch.detach()
-    made = ANY_PATTERN(tensors, numbers, recipe, prefetch, name)
+    x, norm = prepare(first), pattern.epilogue
+    # The two common patterns have operators of their own, which take less host time.
+    if pattern.name == "sum" and prefetch is None:
+        made = [ALL_REDUCE(x, name)]
+    elif pattern.name == "norm" and prefetch is None and isinstance(norm, RmsNorm):
+        made = RMSNORM(x, norm.weight.detach(), norm.residual, norm.eps, norm.weight_bias, name)
+    else:
+        tensors = [x, *[tensor.detach() for tensor in others]]
+        hint = None if prefetch is None else prefetch.detach()
+        made = ANY_PATTERN(tensors, numbers, recipe, hint, name)
     results = [*made] if pattern.keeps_norm else [None, *made]
     for index, target in enumerate(given):
-        results[index] = _deliver(results[index], target)
+        if target is not None:
+            results[index] = target.copy_(results[index])  # type: ignore[arg-type]
     return results
 
 
@@ -71,26 +53,17 @@ def prepare(x: Tensor) -> Tensor:
     return x
 
 
-def _check_target(
-    name: str, target: Tensor | None, size: Any, dtype: torch.dtype, device: torch.device
-) -> None:
-    if target is None:
-        return
-    if target.dtype != dtype:
-        raise UsageError(f"{name} has dtype {target.dtype}; it must be {dtype}")
-    if target.shape != size or target.device != device:
-        raise UsageError(f"{name} must have the shape and device of the result")
-    refuse_gradients(name, target)
-
-
-def _require_disjoint(targets: list[tuple[str, Tensor | None]]) -> None:
+def _check_targets(pattern: Pattern, given: Sequence[Tensor | None], device: torch.device) -> None:
     from fiar.runtime.lowering import overlap_marker
 
-    given = [(name, tensor) for name, tensor in targets if tensor is not None]
-    for (first_name, first), (second_name, second) in combinations(given, 2):
-        if overlap_marker(first, second).numel():
-            raise UsageError(f"{first_name} and {second_name} overlap")
-
-
-def _deliver(result: Any, target: Tensor | None) -> Any:
-    return result if target is None else target.copy_(result)
+    pairs = zip(pattern.outputs(), given, strict=False)
+    targets = [(operand, target) for operand, target in pairs if target is not None]
+    for operand, target in targets:
+        if target.dtype != operand.dtype:
+            raise UsageError(f"{operand.name} has dtype {target.dtype}; it must be {operand.dtype}")
+        if target.shape != operand.size or target.device != device:
+            raise UsageError(f"{operand.name} must have the shape and device of the result")
+        refuse_gradients(operand.name, target)
+    for (operand, target), (other, other_target) in combinations(targets, 2):
+        if overlap_marker(target, other_target).numel():
+            raise UsageError(f"{operand.name} and {other.name} overlap")

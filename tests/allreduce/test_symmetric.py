@@ -19,14 +19,14 @@ SWITCH = "TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES"
 def meet(group, device_index):
     """The switch's value during the rendezvous and after it."""
     gpus = [GpuInfo(f"GPU-{rank}", "GB200", (10, 0), True) for rank in range(group.size())]
-    site = SimpleNamespace(
+    context = SimpleNamespace(
         group=group,
         store_group=StoreGroup.of(group, 120),
         device=torch.device("cuda", device_index),
         topologies=[RankTopology("host", "boot", "pids", gpu) for gpu in gpus],
     )
     with mock.patch.object(symmetric.symmetric_memory, "rendezvous", lambda *_: os.getenv(SWITCH)):
-        return symmetric.rendezvous(None, site), os.getenv(SWITCH)
+        return symmetric.rendezvous(None, context), os.getenv(SWITCH)
 
 
 def both_numberings(group):

@@ -208,7 +208,7 @@ def test_a_rank_with_another_shape_is_named_with_both_shapes(options):
 def holdings():
     gc.collect()
     maps = Path("/proc/self/maps").read_text().splitlines()
-    time.sleep(0.2)  # for a vote's last helper thread to end
+    time.sleep(0.2)  # for the store's last helper thread to end
     return {
         "descriptors": len(os.listdir("/proc/self/fd")),
         "shared mappings": [line for line in maps if "memfd:" in line or "/dev/shm" in line],

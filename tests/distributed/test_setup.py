@@ -202,7 +202,7 @@ def test_hosts_with_no_nvlink_between_them_are_decided_on_once(caplog):
         with (
             create(group) as ar,
             mock.patch.object(ar._store_group, "store", None),
-        ):  # no more votes
+        ):  # the store is not asked again
             return ar.passed_over, [members(ar, ar.rank) for _ in range(50)]
 
     with mnnvl_on_cpu() as device, a_host_for_each_rank(), caplog.at_level(logging.INFO, "fiar"):

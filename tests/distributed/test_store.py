@@ -1,4 +1,4 @@
-"""Votes: every rank gets the same verdict."""
+"""The store group: every rank gets the same values, or the same error."""
 
 from concurrent.futures import ThreadPoolExecutor
 
@@ -10,7 +10,7 @@ from fiar.errors import SetupError
 
 
 def sit(function, ranks=(0, 1, 2), size=3, timeout_s=60, store=None):
-    """What `function(council)` returns on each rank, or its SetupError."""
+    """What `function(store_group)` returns on each rank, or its SetupError."""
     store = store or dist.HashStore()
 
     def member(rank):
@@ -33,29 +33,29 @@ def test_rounds_leave_no_keys_behind():
     assert store.num_keys() <= 3 + 5  # a counter a rank, and one round if a reader was slow
 
 
-def test_a_veto_in_mid_phase_reaches_all_and_leaves_them_in_step():
+def test_an_error_in_mid_step_reaches_all_and_leaves_them_in_step():
     def member(store_group):
-        with pytest.raises(SetupError) as veto, store_group.propagating_errors("the allocation"):
+        with pytest.raises(SetupError) as failure, store_group.propagating_errors("the allocation"):
             store_group.all_gather(None)
             if store_group.rank == 1:
                 raise MemoryError("none left")
             store_group.all_gather(None)
             store_group.all_gather(None)
-        return str(veto.value), store_group.all_gather(store_group.rank)
+        return str(failure.value), store_group.all_gather(store_group.rank)
 
     assert sit(member) == [("rank 1: MemoryError: none left", [0, 1, 2])] * 3
 
 
 def test_a_latecomer_gets_the_verdict_that_the_others_got():
-    store, vote = dist.HashStore(), lambda store_group: store_group.all_gather(None, "the vote")
-    errors = sit(vote, [0], timeout_s=0.2, store=store) + sit(vote, [1, 2], store=store)
+    store, gather = dist.HashStore(), lambda store_group: store_group.all_gather(None, "the step")
+    errors = sit(gather, [0], timeout_s=0.2, store=store) + sit(gather, [1, 2], store=store)
     assert {str(error) for error in errors} == {
-        "ranks 1, 2 did not reach the vote within 0.2 s. Read the log there, and restart every rank"
+        "ranks 1, 2 did not reach the step within 0.2 s. Read the log there, and restart every rank"
     }
     assert all(error.ranks == [1, 2] for error in errors)
 
 
-def test_an_abandoned_council_does_not_wait_again():
+def test_a_group_with_missing_ranks_does_not_wait_again():
     store_group = StoreGroup(dist.HashStore(), 1, 2, 0.1)
     with pytest.raises(RanksMissing) as first:
         store_group.all_gather(None)

@@ -45,7 +45,7 @@ def test_another_cluster_or_clique_is_another_domain(other):
     reason = why_no_peer_mapping(topologies)
     assert "in no one NVLink domain" in reason
     assert all(
-        f"rank {r}: {place.gpu.nvlink_domain}" in reason for r, place in enumerate(topologies)
+        f"rank {r}: {topology.gpu.nvlink_domain}" in reason for r, topology in enumerate(topologies)
     )
 
 
@@ -117,7 +117,7 @@ def test_workers_that_each_see_only_device_0_are_told_apart_by_uuid():
             return topology.read_topology(torch.device("cuda", 0))
 
     topologies = [worker("b"), worker("a")]
-    assert [place.gpu.nvlink_domain[-1] for place in topologies] == ["2", "1"]
+    assert [topology.gpu.nvlink_domain[-1] for topology in topologies] == ["2", "1"]
     assert topology.most_ranks_on_a_gpu(topologies) == 1
     assert topology.most_ranks_on_a_gpu([*topologies, worker("b")]) == 2
 

@@ -180,5 +180,5 @@ def vote_after_rank_0_is_lost(group, number):
 
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP])
-def test_a_vote_ends_though_the_store_has_gone_with_rank_0(number):
+def test_an_all_gather_ends_though_the_store_has_gone_with_rank_0(number):
     assert run_ranks(2, vote_after_rank_0_is_lost, number, lost=[0])[1] == [0]

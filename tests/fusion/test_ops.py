@@ -19,17 +19,16 @@ def quantised(ar, x, weight, **options):
     return ar.all_reduce_rmsnorm_quant(x, weight, MXFP8(), **options)
 
 
-@pytest.mark.parametrize("form", ["sum", "fused", "no residual", "fp8", "strided"])
+@pytest.mark.parametrize("form", ["sum", "fused", "no residual", "strided"])
 def test_opcheck(ar, form):
     x, residual, weight = operands()
     ops = torch.ops.fiar
-    fused, scale = ops.all_reduce_rmsnorm.default, torch.tensor([0.5])
+    fused = ops.all_reduce_rmsnorm.default
     operator, *arguments = {
         "sum": (ops.all_reduce.default, x),
-        "fused": (fused, x, weight, residual, 1e-6, 1.0, None),
-        "no residual": (fused, x[None], weight, None, 1e-6, 0.0, None),
-        "fp8": (fused, x, weight, residual, 1e-6, 0.0, scale),
-        "strided": (fused, x.T.contiguous().T, weight, residual, 1e-6, 0.0, None),
+        "fused": (fused, x, weight, residual, 1e-6, 1.0),
+        "no residual": (fused, x[None], weight, None, 1e-6, 0.0),
+        "strided": (fused, x.T.contiguous().T, weight, residual, 1e-6, 0.0),
     }[form]
     results = torch.library.opcheck(operator, (*arguments, ar.name))
     assert set(results.values()) == {"SUCCESS"}

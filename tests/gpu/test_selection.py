@@ -36,7 +36,7 @@ def timed(group):
         x.copy_(on_host)
 
     with (
-        mock.patch.object(timing, "is_meaningful", lambda site: True),
+        mock.patch.object(timing, "is_meaningful", lambda context: True),
         fiar.AllReduce(group, DEMAND, fallback=slow_fallback, pdl=True, release_early=True) as ar,
     ):
         assert_sums(ar, 1, 32)

@@ -48,8 +48,8 @@ def test_bad_operands_are_named_and_send_nothing(ar):
         ar.all_reduce_rmsnorm_quant(x[:, :hidden], norm.weight[:hidden], quantiser, **options)
 
     for message, attempt in [
-        ("width 600 is no multiple .* 128", lambda: quantise(quant.FP8Group(), 600)),
-        ("width 24 is no multiple .* 16", lambda: quantise(quant.NVFP4(torch.ones(1)), 24)),
+        ("size 600 is no multiple .* 128", lambda: quantise(quant.FP8Group(), 600)),
+        ("size 24 is no multiple .* 16", lambda: quantise(quant.NVFP4(torch.ones(1)), 24)),
         ("^scale must be", lambda: quantise(quant.FP8Static(0.5))),
         ("^scale must be", lambda: quantise(quant.FP8Static(torch.ones(2)))),
         ("^global_scale must be", lambda: quantise(quant.NVFP4(torch.ones(1).half()))),

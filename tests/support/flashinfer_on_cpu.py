@@ -203,7 +203,7 @@ def stand_in_gpus(*backends):
     return (
         (topology, "find_gpu", gb200),
         (selector, "auto_order", lambda on_gpus: order),
-        (timing, "is_meaningful", lambda site: False),
+        (timing, "is_meaningful", lambda context: False),
     )
 
 

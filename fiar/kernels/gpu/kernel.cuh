@@ -1,6 +1,6 @@
 // The kernel: prologue -> sum over the ranks -> epilogue -> quantiser. protocol.cuh has the protocol.
 //
-// gridDim.x blocks hold a row, one 16-byte vector a thread. With kManyRows they stride over the
+// gridDim.x blocks hold a row, one 16-byte vector per thread. With kManyRows they stride over the
 // rows, pushing all of them before they wait for any, so the wire's latency is paid once.
 #pragma once
 

@@ -130,7 +130,7 @@ __device__ __forceinline__ uint32_t largest_word(uint4 v) { return max(max(v.x, 
 
 __device__ __forceinline__ bool arrived(uint4 v) { return largest_word(v) != kSentinel; }
 
-// Each failed poll asks for one more piece a warp, so the prefetch ends when the wait does.
+// Each failed poll asks for one more piece per warp, so the prefetch ends when the wait does.
 __device__ __forceinline__ void prefetch_piece(const Call& call, uint32_t spins) {
 #if __CUDA_ARCH__ >= 900
   if (call.prefetch_bytes == 0 || threadIdx.x % kWarp != __ffs(__activemask()) - 1) return;
@@ -192,7 +192,7 @@ __device__ __forceinline__ Control* control_of(const Workspace& space, int rank)
   return reinterpret_cast<Control*>(space.peers[rank] + 2 * space.buffer_vectors);
 }
 
-// One whole warp of a launch runs these three, a rank to a lane.
+// One whole warp of a launch runs these three, one rank per lane.
 __device__ __forceinline__ void send_tag(const Workspace& space, const Call& call, uint32_t epoch) {
 #pragma unroll
   for (int first = 0; first < kWorld; first += kWarp) {

@@ -1,4 +1,4 @@
-// Combines one value a thread over a row, in an order that never varies.
+// Combines one value per thread over a row, in an order that never varies.
 #pragma once
 
 #include "call.h"

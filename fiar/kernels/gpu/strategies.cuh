@@ -20,11 +20,11 @@ struct Exchange {
 
   __device__ bool sends(uint32_t) const { return true; }
 
-  // Sums one vector a rank, in rank order, in fp32. `slots + rank * stride` is where each arrives,
+  // Sums one vector per rank, in rank order, in fp32. `slots + rank * stride` is where each arrives,
   // this rank's own too, which is how an echo is waited for. NaN if the call has failed.
-  // One thread of a call is its scribe, and counts how long each rank keeps it waiting.
+  // One thread of a call is its timing thread, and counts how long each rank keeps it waiting.
   template <typename T>
-  __device__ __forceinline__ uint4 sum_ranks(const uint4* slots, uint32_t stride, bool is_scribe) const {
+  __device__ __forceinline__ uint4 sum_ranks(const uint4* slots, uint32_t stride, bool is_timer) const {
     const uint32_t uncounted_polls = is_sampled(progress.epoch) ? 0 : kSampledPolls;
     Floats<T> total;
 #pragma unroll
@@ -52,7 +52,7 @@ struct Exchange {
       const auto first_missing = [&] { return first + __ffs(missing()) - 1; };
       uint32_t then_ns = 0;
       wait_for(space, call, progress, all_arrived, first_missing, [&](uint32_t spins) {
-        if (!is_scribe || spins < uncounted_polls) return;
+        if (!is_timer || spins < uncounted_polls) return;
         count_wait(first, missing(), then_ns, spins <= kSampledPolls ? kCallsPerSample : 1);
       });
 #pragma unroll

@@ -25,6 +25,7 @@ class Collective:
     def __init__(self, context: BackendContext, fallback: Fallback | None) -> None:
         self._context, self.device = context, context.device
         self._in_rank_order = context.settings.batch_invariant
+        self.given_fallback = fallback
         self.fallback = None if self._in_rank_order else fallback
         # gloo stages GPU tensors on the host anyway.
         self._on_host = context.device.type == "cpu" or not _has_nccl(context.group)

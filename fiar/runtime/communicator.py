@@ -39,7 +39,6 @@ from fiar.patterns.step import COLLECTIVES
 from fiar.runtime import ops
 from fiar.runtime.call import PreparedCall
 from fiar.runtime.gemms import Gemms
-from fiar.runtime.halves import route_half
 from fiar.runtime.runner import Runner
 from fiar.runtime.selector import Selector, check_backend_name
 
@@ -156,7 +155,7 @@ class Communicator:
             x, ranks = torch.empty(size, dtype=dtype, device="meta"), self.world_size
             gather = pattern == "all_gather"
             half = Pattern(Shard(x), Joined(ranks)) if gather else Pattern(Shares(x, ranks), Sum())
-            return route_half(half, self.implementations.values(), self._settings)
+            return self._selection.route_half(half)
         require_pattern_name(pattern)
 
         def fuses(name: str) -> bool:
@@ -252,7 +251,7 @@ class Communicator:
                 lambda name: backends[name].fuses(pattern),
             )
         else:
-            route = route_half(pattern, backends.values(), self._settings)
+            route = self._selection.route_half(pattern)
         backend = backends.get(route.backend, self.implementation)
         call = PreparedCall(
             pattern, route, backend, self._collective, self._settings.batch_invariant

@@ -11,10 +11,20 @@ from fiar.capacity.layouts import GRANULE_BYTES
 from fiar.capacity.route import COLLECTIVE
 from fiar.patterns.pattern import Pattern
 
+# The routing table's names. After a gather along any dimension but the first, as of logits, NCCL
+# needs a copy, so that is timed apart.
+GATHERS = "all_gather", "all_gather_strided"
+HALVES = *GATHERS, "reduce_scatter"
+
+
+def half_name(collective: str, rows: int) -> str:
+    """`rows` is the product of the dimensions before the one that is gathered."""
+    return "all_gather_strided" if collective == "all_gather" and rows > 1 else collective
+
 
 def route_half(pattern: Pattern, backends: Iterable[Backend], settings: Settings) -> Route:
     """A reduce-scatter's launches take rows of each share, and an all-gather's granules of `x`."""
-    backend = next((each for each in backends if each.fuses(pattern.plain)), None)
+    backend = next((held for held in backends if held.fuses(pattern.plain)), None)
     if backend is None:
         return Route(COLLECTIVE, f"no backend that is held has {pattern.collective}")
     shape, capacity = pattern.shape, backend.capacities[0]

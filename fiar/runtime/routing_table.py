@@ -11,6 +11,7 @@ from fiar.capacity import format_bytes
 from fiar.capacity.backend_order import FUSION_PAYS_BYTES, LARGEST_TIMED_BYTES
 from fiar.capacity.route import COLLECTIVE
 from fiar.patterns.pattern import pattern_names
+from fiar.runtime.halves import HALVES
 
 # The patterns that are timed. Any other goes by the norm's ranking, less the collective, whose
 # steps for it run in torch and are slow, unless the caller has kernels of its own for them.
@@ -18,7 +19,8 @@ TIMED_PATTERNS = ("norm", "sum")
 # A candidate goes before one that is earlier in the order only if it is this many times faster.
 MARGIN = 1.1
 
-Times = Mapping[tuple[str, int], float]  # seconds a call, by pattern and bytes of input
+# Seconds per call, by pattern and size. A gather's size is its output's, and any other its input's.
+Times = Mapping[tuple[str, int], float]
 
 
 class Band(NamedTuple):
@@ -51,7 +53,7 @@ class RoutingTable:
         able = [name for name in ranking if name in self.patterns and name not in unfit]
         ahead = [name for name in able if ranking.index(name) < ranking.index(COLLECTIVE)]
         fastest = ahead[0] if ahead else COLLECTIVE
-        eligible = ahead if is_own or pattern in TIMED_PATTERNS else able
+        eligible = ahead if is_own or pattern in self.bands else able
         is_past_fusion = is_own and pattern not in TIMED_PATTERNS and size_bytes > FUSION_PAYS_BYTES
         if eligible == [fastest] or is_past_fusion:
             return fastest
@@ -65,7 +67,7 @@ class RoutingTable:
 
     def routes(self) -> dict[str, list[tuple[int, str]]]:
         """For each pattern, (up to so many bytes of input, the backend), smallest first."""
-        names = dict.fromkeys([*TIMED_PATTERNS, *pattern_names()])
+        names = dict.fromkeys([*self.bands, *pattern_names()])
         return {pattern: self._routes_of(pattern) for pattern in names}
 
     def winners(self, *patterns: str) -> list[str]:
@@ -75,12 +77,16 @@ class RoutingTable:
         return [name for name in dict.fromkeys(names) if name != COLLECTIVE]
 
     def largest_input_bytes(self, name: str) -> int:
-        """Of the calls that this backend serves, in any pattern."""
-        steps = (step for route in self.routes().values() for step in route)
-        return max((size for size, backend in steps if backend == name), default=0)
+        """The all-reduce that this backend's workspace is sized for.
+
+        Gathers and reduce-scatters go in chunks, so they make no workspace larger.
+        """
+        routes = (route for pattern, route in self.routes().items() if pattern not in HALVES)
+        sizes = (size for route in routes for size, backend in route if backend == name)
+        return max(sizes, default=FUSION_PAYS_BYTES)
 
     def among(self, names: Collection[str]) -> "RoutingTable":
-        return replace(self, patterns={n: each for n, each in self.patterns.items() if n in names})
+        return replace(self, patterns={n: own for n, own in self.patterns.items() if n in names})
 
     def __str__(self) -> str:
         alike: dict[str, list[str]] = defaultdict(list)
@@ -116,16 +122,18 @@ def bands_by_cutoff(cutoffs_bytes: Mapping[str, int]) -> dict[str, list[Band]]:
     return dict.fromkeys(TIMED_PATTERNS, bands)
 
 
-def bands_by_time(times: Mapping[str, Times], cutoff_bytes: int) -> dict[str, list[Band]]:
+def bands_by_time(
+    times: Mapping[str, Times], cutoff_bytes: int, patterns: Sequence[str] = TIMED_PATTERNS
+) -> dict[str, list[Band]]:
     """From the candidates' times, in their order. A band ends midway to the next size."""
     sizes = sorted({size for own in times.values() for _, size in own})
     edges = [*(math.isqrt(low * high) for low, high in pairwise(sizes)), cutoff_bytes]
     return {
         pattern: [
-            Band(edge, _rank({n: each.get((pattern, size), math.inf) for n, each in times.items()}))
+            Band(edge, _rank({n: own.get((pattern, size), math.inf) for n, own in times.items()}))
             for size, edge in zip(sizes or [0], edges, strict=True)
         ]
-        for pattern in TIMED_PATTERNS
+        for pattern in patterns
     }
 
 

@@ -20,9 +20,11 @@ from fiar.capacity.units import MAX_BYTES, whole_number
 from fiar.distributed.fabric import why_peer_stores_fail
 from fiar.distributed.store import StepFailed
 from fiar.errors import SetupError, UsageError
+from fiar.patterns.pattern import Pattern
 from fiar.runtime import startup as steps
 from fiar.runtime import timing
-from fiar.runtime.routing_table import RoutingTable, Times, bands_by_cutoff, bands_by_time
+from fiar.runtime.halves import GATHERS, HALVES, half_name, route_half
+from fiar.runtime.routing_table import Band, RoutingTable, Times, bands_by_cutoff, bands_by_time
 
 logger = logging.getLogger("fiar")
 
@@ -44,7 +46,7 @@ class Selection:
     backends: dict[str, Backend]
     first: Backend | None  # it serves the smallest fused calls that any of them serves
     passed_over: dict[str, str]
-    batch_invariant: bool
+    context: BackendContext
 
     def route(
         self, tokens: int, hidden: int, dtype: object, pattern: str, fuses: Callable[[str], bool]
@@ -53,7 +55,7 @@ class Selection:
         tokens, hidden = whole_number("tokens", tokens, 0), whole_number("hidden", hidden)
         dtype = dtype_name(dtype)
 
-        max_chunks = None if self.batch_invariant else MAX_CHUNKS
+        max_chunks = None if self.context.settings.batch_invariant else MAX_CHUNKS
         routes = {
             name: Router(backend.capacity(dtype), None, max_chunks).route(tokens, hidden, dtype)
             for name, backend in self.backends.items()
@@ -68,6 +70,15 @@ class Selection:
         if (meant := self.table.choose(pattern, size_bytes)) in unfit:
             return routes[meant]
         return Route(COLLECTIVE, self.table.why_collective(pattern, size_bytes))
+
+    def route_half(self, pattern: Pattern) -> Route:
+        """Of a gather or a reduce-scatter. The table has a say only where it has bands for it."""
+        shape, ranks = pattern.shape, self.context.store_group.size
+        name = half_name(pattern.collective, shape.tokens)
+        size_bytes = ranks * shape.tokens * shape.hidden * shape.dtype.itemsize
+        if name in self.table.bands and self.table.choose(name, size_bytes) == COLLECTIVE:
+            return Route(COLLECTIVE, self.table.why_collective(name, size_bytes))
+        return route_half(pattern, self.backends.values(), self.context.settings)
 
 
 class Selector:
@@ -90,8 +101,7 @@ class Selector:
                 steps.close(backend)
             raise
         first = next((self._held[name] for name in table.winners("norm")), None)
-        invariant = self._settings.batch_invariant
-        return Selection(table, self._held, first, self._passed_over, invariant)
+        return Selection(table, self._held, first, self._passed_over, self._context)
 
     def _fill(self) -> RoutingTable:
         settings = self._settings
@@ -104,9 +114,9 @@ class Selector:
         barred = [n for n, kind in BACKENDS.items() if settings.batch_invariant and not kind.exact]
         for source, order in rankings(settings.backend, usual, profiled, barred).items():
             is_timed = source == "order" and not profiled and self._is_worth_timing(order)
-            table = self._hold(
-                self._by_timing(order) if is_timed else self._in_order(source, order)
-            )
+            table = self._by_timing(order) if is_timed else self._in_order(source, order)
+            table = replace(table, own_patterns=settings.own_patterns)
+            table = self._hold(self._with_halves(table))
             if self._held:
                 break
         return table
@@ -130,24 +140,12 @@ class Selector:
     def _by_timing(self, order: Sequence[str]) -> RoutingTable:
         """One backend at a time, so that the memory cap holds meanwhile too."""
         times: dict[str, Times] = {name: {} for name in (*order, COLLECTIVE)}
-        for name in _patterns_of(order):
-            if not (backend := self._set_up(name)):
-                continue
-            try:
-                with steps.closing_on_failure(backend):
-                    times[name] = self._measure(name, backend)
-                steps.close(backend)
-            except StepFailed as failure:
-                # One rank's mishap makes the calls of the others fail, so all must blame a call.
-                if all(
-                    reason.startswith(timing.FAILED_CALL) for reason in failure.reasons.values()
-                ):
-                    self._passed_over[name] = str(failure)
-                    self._failed_trial = self._failed_trial or name
-                    continue
-                if self._context.store_group.rank == 0:
-                    logger.warning("fiar: going by the order: %s was not timed: %s", name, failure)
-                return self._in_order("order", [n for n in order if n not in self._passed_over])
+        try:
+            for name in _patterns_of(order):
+                times[name] = self._time(name)
+        except StepFailed as failure:
+            self._warn(f"going by the order: {name} was not timed: {failure}")
+            return self._in_order("order", [n for n in order if n not in self._passed_over])
         usable = _patterns_of([name for name in order if name not in self._passed_over])
         if usable and self._collective.is_worth_timing:
             try:
@@ -157,13 +155,61 @@ class Selector:
         bands = bands_by_time(times, self._settings.cutoff_or_default_bytes)
         return RoutingTable("timing", bands, usable)
 
-    def _measure(self, name: str, backend: Backend | None) -> Times:
-        measure = partial(timing.measure, self._context, backend, self._collective)
+    def _with_halves(self, table: RoutingTable) -> RoutingTable:
+        """Adds an engine's gathers and reduce-scatters. Those that get no bands stay with it."""
+        able = table.patterns if table.source == "timing" else table.winners()
+        name = next((n for n in able if not issubclass(BACKENDS[n], FlashInferBackend)), None)
+        if not (name and table.winners("norm") and timing.halves_of(self._collective)):
+            return table
+        # A profile and batch invariance both fix how sums round. A gather has nothing to round.
+        is_pinned = table.source == "profile" or self._settings.batch_invariant
+        halves = GATHERS if is_pinned else HALVES
+        largest_bytes = timing.largest_timed_bytes(self._context)
+        if table.source == "choice":
+            bands = dict.fromkeys(halves, (Band(largest_bytes, (name, COLLECTIVE)),))
+            return replace(table, bands={**table.bands, **bands})
+        if not (self._collective.is_worth_timing and timing.is_meaningful(self._context)):
+            return table
+        try:
+            own = self._time(name, table.largest_input_bytes(name), halves)
+            if name in self._passed_over:
+                return table.among(table.patterns.keys() - {name})
+            # The engine's come first, so the margin is in their favour.
+            times = {COLLECTIVE: self._measure(COLLECTIVE, None, halves), name: own}
+        except StepFailed as failure:
+            self._warn(f"gathers and reduce-scatters were not timed: {failure}")
+            return table
+        return replace(table, bands={**table.bands, **bands_by_time(times, largest_bytes, halves)})
+
+    def _time(
+        self, name: str, largest_input_bytes: int = MAX_BYTES, halves: Sequence[str] = ()
+    ) -> Times:
+        """Nothing if the backend does not work. StepFailed says nothing against it."""
+        if not (backend := self._set_up(name, largest_input_bytes)):
+            return {}
+        try:
+            with steps.closing_on_failure(backend):
+                times = self._measure(name, backend, halves)
+        except StepFailed as failure:
+            # One rank's mishap makes the calls of the others fail, so all must blame a call.
+            if not all(why.startswith(timing.FAILED_CALL) for why in failure.reasons.values()):
+                raise
+            self._passed_over[name] = str(failure)
+            self._failed_trial = self._failed_trial or name
+            return {}
+        steps.close(backend)
+        return times
+
+    def _measure(self, name: str, backend: Backend | None, halves: Sequence[str] = ()) -> Times:
+        measure = partial(timing.measure, self._context, backend, self._collective, halves)
         return steps.run_trial(self._context, f"the timing of {name}", backend, measure)
+
+    def _warn(self, text: str) -> None:
+        if self._context.store_group.rank == 0:
+            logger.warning("fiar: %s", text)
 
     def _hold(self, table: RoutingTable) -> RoutingTable:
         """Sets up each winner for the sizes that it wins. Where one fails, the next wins."""
-        table = replace(table, own_patterns=self._settings.own_patterns)
         sized_for: dict[str, int] = {}
         while name := self._next_to_hold(table):
             sized_for[name] = table.largest_input_bytes(name)

@@ -2,10 +2,11 @@
 
 import os
 import statistics
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import partial
+from itertools import product
 from time import perf_counter
 from typing import NamedTuple, TypeVar
 
@@ -15,15 +16,18 @@ from torch import Tensor
 from fiar.backends.base import Backend, BackendContext
 from fiar.backends.collective import Collective, Fallback
 from fiar.backends.streams import capture
-from fiar.capacity import Router, element_bytes
+from fiar.capacity import Demand, Router
 from fiar.capacity.backend_order import LARGEST_TIMED_BYTES
 from fiar.distributed.deadline import TRIAL_TIMEOUT_S, poll
 from fiar.distributed.topology import most_ranks_on_a_gpu
 from fiar.errors import SetupError
+from fiar.patterns.all_gather import Joined, Shard
 from fiar.patterns.pattern import Pattern
 from fiar.patterns.plain import Input, Sum
+from fiar.patterns.reduce_scatter import Shares
 from fiar.patterns.rmsnorm import RmsNorm
 from fiar.runtime.call import PreparedCall
+from fiar.runtime.halves import route_half
 from fiar.runtime.routing_table import Times
 
 _SIZES = 6
@@ -40,14 +44,22 @@ Result = TypeVar("Result")
 AddRmsNorm = Callable[[Tensor, Tensor, Tensor, float], object]
 
 
+class EngineHalves(NamedTuple):
+    """An engine's own gather and reduce-scatter. Both take (x, dim)."""
+
+    all_gather: Callable[[Tensor, int], object]
+    reduce_scatter: Callable[[Tensor, int], object]
+
+
 @dataclass(frozen=True)
 class EngineFallback:
-    """A `fallback` that also says how its caller runs the sum and the norm without fiar."""
+    """A `fallback` that also says what its caller runs without fiar."""
 
     all_reduce: Fallback
     add_rms_norm: AddRmsNorm | None = None  # (x, residual, weight, eps), in place
-    # The context in which `all_reduce` of this input may be captured. None: it may not be.
-    graph_capture: Callable[[Tensor], AbstractContextManager[object]] | None = None
+    # The context in which its calls may be captured, given the input if that is an all-reduce's.
+    graph_capture: Callable[[Tensor | None], AbstractContextManager[object]] | None = None
+    halves: EngineHalves | None = None  # if it would hand those to fiar
 
     def __call__(self, x: Tensor) -> Tensor | None:
         return self.all_reduce(x)
@@ -57,6 +69,10 @@ class EngineFallback:
         if norm is not None and norm.residual is not None:
             add_rms_norm = self.add_rms_norm or _add_only
             add_rms_norm(x if total is None else total, norm.residual, norm.weight, norm.eps)
+
+
+def halves_of(collective: Collective) -> EngineHalves | None:
+    return getattr(collective.given_fallback, "halves", None)
 
 
 def _add_only(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> None:
@@ -80,22 +96,28 @@ def is_meaningful(context: BackendContext) -> bool:
     return all(owners.count(machine) >= machines.count(machine) for machine in set(machines))
 
 
-def measure(context: BackendContext, backend: Backend | None, collective: Collective) -> Times:
+def measure(
+    context: BackendContext,
+    backend: Backend | None,
+    collective: Collective,
+    halves: Sequence[str] = (),
+) -> Times:
     """The slowest rank's times, at the sizes that `backend` takes. None is the fallback.
 
+    They are those of the sum and the norm, unless `halves` names others.
     What `backend` itself raises starts with FAILED_CALL. Other errors say nothing against it.
     """
     on_gpu = context.device.type == "cuda"
     with torch.cuda.stream(torch.cuda.Stream(context.device)) if on_gpu else nullcontext():
-        candidates = dict(_calls(context, backend, collective))
+        calls = partial(_half_calls, halves) if halves else _calls
+        candidates = dict(calls(context, backend, collective))
         if backend is None and on_gpu:
             # Its first calls may compile or connect, for longer than a timed one may wait.
             for call, _ in candidates.values():
                 call()
             torch.cuda.synchronize(context.device)
-        context.store_group.all_gather(
-            None, "the timing"
-        )  # some kernels wait for their peers without limit
+        # Some kernels wait for their peers without limit, so the ranks enter them together.
+        context.store_group.all_gather(None, "the timing")
         rough_s = _slowest(
             context, [_time_s(call, call, on_gpu) for call, _ in candidates.values()]
         )
@@ -117,20 +139,19 @@ def _calls(
     context: BackendContext, backend: Backend | None, collective: Collective
 ) -> Iterator[tuple[tuple[str, int], _Candidate]]:
     """From one token of the largest demand to all of it, in equal ratios."""
-    demand = max(context.settings.demands, key=lambda demand: demand.hidden * demand.max_tokens)
+    demand = _largest_demand(context)
     hidden, dtype = demand.hidden, getattr(torch, demand.dtype)
-    row_bytes, cutoff_bytes = (
-        hidden * element_bytes(dtype),
-        context.settings.cutoff_or_default_bytes,
-    )
-    most = min(demand.max_tokens, min(cutoff_bytes, LARGEST_TIMED_BYTES) // row_bytes)
+    row_bytes = hidden * dtype.itemsize
+    most = min(demand.max_tokens, largest_timed_bytes(context) // row_bytes)
     # Zeros stay finite, however often they are summed in place.
     operands = torch.zeros(3, max(most, 1), hidden, dtype=dtype, device=context.device)
     weight = operands.new_ones(hidden)
-    router = Router(backend.capacity(dtype) if backend else None, cutoff_bytes)
-    for tokens in sorted({round(most ** (step / (_SIZES - 1))) for step in range(_SIZES)}):
+    router = Router(
+        backend.capacity(dtype) if backend else None, context.settings.cutoff_or_default_bytes
+    )
+    for tokens in _token_counts(most):
         route = router.route(tokens, hidden, dtype)
-        if not most or (backend and not route.launches):
+        if backend and not route.launches:
             continue
         residual, *outputs = operands[:, :tokens]
         x = torch.zeros_like(residual)  # apart, since an engine may register it with its peers
@@ -145,6 +166,47 @@ def _calls(
             else:
                 candidate = _Candidate(run, nullcontext if collective.is_nccl else None)
             yield (pattern.name, tokens * row_bytes), candidate
+
+
+def _half_calls(
+    names: Sequence[str], context: BackendContext, backend: Backend | None, collective: Collective
+) -> Iterator[tuple[tuple[str, int], _Candidate]]:
+    """From one token per rank. Logits are far wider than any demand, so none bounds the size."""
+    demand, ranks = _largest_demand(context), context.store_group.size
+    engine = collective.given_fallback
+    assert isinstance(engine, EngineFallback) and engine.halves
+    hidden, dtype = demand.hidden, getattr(torch, demand.dtype)
+    most = largest_timed_bytes(context) // (ranks * hidden * dtype.itemsize)
+    inputs, output = torch.zeros(2, ranks * most, hidden, dtype=dtype, device=context.device)
+    graph_capture = partial(engine.graph_capture, None) if engine.graph_capture else None
+    for tokens, name in product(_token_counts(most), names):
+        whole, x = inputs[: ranks * tokens], inputs[:tokens]
+        if name == "reduce_scatter":
+            own = partial(engine.halves.reduce_scatter, whole, 0)
+            pattern, written = Pattern(Shares(whole, ranks), Sum()), output[:tokens]
+        else:
+            dim = int(name == "all_gather_strided")
+            own, rows = partial(engine.halves.all_gather, x, dim), tokens if dim else 1
+            pattern = Pattern(Shard(x.view(rows, -1)), Joined(ranks))
+            written = output[: ranks * tokens].view(rows, -1)
+        if backend is None:
+            yield (name, whole.nbytes), _Candidate(own, graph_capture)
+        elif (route := route_half(pattern, [backend], context.settings)).launches:
+            call = _blaming(partial(PreparedCall, pattern, route, backend, collective, False))
+            run = partial(_blaming, partial(call.run, pattern, [written]))
+            yield (name, whole.nbytes), _Candidate(run, nullcontext)
+
+
+def largest_timed_bytes(context: BackendContext) -> int:
+    return min(context.settings.cutoff_or_default_bytes, LARGEST_TIMED_BYTES)
+
+
+def _largest_demand(context: BackendContext) -> Demand:
+    return max(context.settings.demands, key=lambda demand: demand.hidden * demand.max_tokens)
+
+
+def _token_counts(most: int) -> list[int]:
+    return sorted({round(most ** (step / (_SIZES - 1))) for step in range(_SIZES)}) if most else []
 
 
 def _without_fiar(fallback: Fallback, x: Tensor, norm: RmsNorm | None) -> _Candidate:

@@ -10,7 +10,7 @@ from fiar.allreduce import AllReduce
 from fiar.distributed.store import RanksMissing, StoreGroup
 from fiar.errors import SetupError, name_ranks
 from fiar.serving import status
-from fiar.serving.engine import Engine
+from fiar.serving.engine import HALVES_GROUP, Engine
 from fiar.serving.settings import PluginSettings
 from fiar.serving.workspace import UnfusedKernels, WorkspaceProxy
 
@@ -50,6 +50,7 @@ class Attachment:
                 "the version of fiar": fiar.__version__,
                 "FIAR_BACKEND": settings.backend,
                 "FIAR_MAX_WORKSPACE": settings.max_workspace_bytes,
+                f"the patches for {HALVES_GROUP}": HALVES_GROUP in self.engine.installed,
                 **of_engine,
             }
         )
@@ -75,7 +76,7 @@ class Attachment:
             allreduce.close()
             self.stand_aside(passed_over or f"the {source} found the plain collective fastest")
             return
-        self.workspace = WorkspaceProxy(allreduce, unfused)
+        self.workspace = WorkspaceProxy(allreduce, unfused, self.engine.name.lower())
         if passed_over:
             level = logging.INFO if "cuda" in allreduce.implementations else logging.WARNING
             self.log(level, f"using {allreduce.backend}; {passed_over}")

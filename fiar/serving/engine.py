@@ -3,7 +3,7 @@
 import logging
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib import metadata
 from typing import NamedTuple
 
@@ -11,6 +11,7 @@ from fiar.errors import SetupError
 from fiar.serving import source
 from fiar.serving.patching import Change
 
+HALVES_GROUP = "gathers and reduce-scatters"  # an optional group of each plugin
 _REPORTED = "_FIAR_FIT_REPORTED"  # which a server's other processes inherit
 
 
@@ -37,6 +38,7 @@ class Engine:
     tested: Sequence[str]  # releases, each with those that start so: '0.27' covers 0.27.1
     required: Sequence[Change]
     optional: Mapping[str, Sequence[Change]]  # groups, each installed whole or not at all
+    installed: set[str] = field(default_factory=set)  # those of them that are, in this process
 
     @property
     def logger(self) -> logging.Logger:
@@ -75,7 +77,9 @@ class Engine:
     def install_optional(self, fit: Fit) -> None:
         for name in self.optional:
             try:
-                self.install(() if name in fit.lost else self.optional[name])
+                if name not in fit.lost:
+                    self.install(self.optional[name])
+                    self.installed.add(name)
             except SetupError as error:
                 self.logger.warning("fiar: going without %s: %s", name, error)
 

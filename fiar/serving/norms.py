@@ -30,7 +30,10 @@ def normalise(
         unfused.rms_norm(_rows(out), _rows(added), weight, norm.eps)
         return out
     return workspace.allreduce.all_reduce_rmsnorm(
-        x, weight, residual, norm.eps, norm.weight_bias, out=out, residual_out=residual_out
+        *(x, weight, residual, norm.eps, norm.weight_bias),
+        out=out,
+        residual_out=residual_out,
+        prefetch=workspace.prefetch_for(weight),
     )[0]
 
 
@@ -47,7 +50,9 @@ def quantise(
         normed = normalise(workspace, x, norm, out.norm, out.residual)
         return workspace.unfused.quantise(quantiser, _rows(normed), _rows(out.values), out.scales)
     return workspace.allreduce.all_reduce_rmsnorm_quant(
-        x, norm.weight, quantiser, norm.residual, norm.eps, norm.weight_bias, out=out
+        *(x, norm.weight, quantiser, norm.residual, norm.eps, norm.weight_bias),
+        out=out,
+        prefetch=workspace.prefetch_for(norm.weight),
     )[:2]
 
 

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from fiar.allreduce import AllReduce
 from fiar.backends.collective import Fallback
 from fiar.patterns.pattern import pattern_names
-from fiar.runtime.timing import AddRmsNorm, EngineFallback
+from fiar.runtime.timing import AddRmsNorm, EngineFallback, EngineHalves
 from fiar.serving.demands import Workload
 from fiar.serving.settings import PluginSettings
 
@@ -30,6 +30,7 @@ def open_allreduce(
     add_rms_norm: AddRmsNorm | None = None,
     graph_capture: GraphCapture | None = None,
     custom_all_reduce: Any = None,
+    halves: EngineHalves | None = None,
     needed_patterns: Collection[str] = (),
 ) -> AllReduce:
     """A named `backend` works or raises. 'auto', or a list, ends in the collective if none does.
@@ -39,6 +40,7 @@ def open_allreduce(
         add_rms_norm: the engine's in-place kernel of (x, residual, weight, eps).
         graph_capture: the context in which the engine captures `fallback`.
         custom_all_reduce: the engine's `ca_comm`, if it has one.
+        halves: the engine's own gather and reduce-scatter, if it would hand those to fiar.
         needed_patterns: those that the engine sends and has no kernels of its own for.
     """
     capturing = partial(_capturing, graph_capture, custom_all_reduce) if graph_capture else None
@@ -49,7 +51,7 @@ def open_allreduce(
         backend=backend,
         max_workspace_bytes=settings.max_workspace_bytes,
         batch_invariant=deployment.batch_invariant,
-        fallback=EngineFallback(fallback, add_rms_norm, capturing),
+        fallback=EngineFallback(fallback, add_rms_norm, capturing, halves),
         timeout_s=timeout_s,
         max_cutoff_bytes=deployment.cutoff_bytes(),
         own_patterns=[name for name in pattern_names() if name not in needed_patterns],
@@ -62,9 +64,9 @@ def open_allreduce(
 
 
 def _capturing(
-    graph_capture: GraphCapture, custom: Any, x: torch.Tensor
+    graph_capture: GraphCapture, custom: Any, x: torch.Tensor | None
 ) -> AbstractContextManager[object]:
     # Peers map a captured input of the custom all-reduce for good, so it must never be freed.
-    if custom is not None and not custom.disabled and custom.should_custom_ar(x):
+    if x is not None and custom is not None and not custom.disabled and custom.should_custom_ar(x):
         vars(custom).setdefault("fiar_timed_inputs", []).append(x)
     return graph_capture()

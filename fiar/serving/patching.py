@@ -69,7 +69,7 @@ class Patch:
     function: Expectation
     hook: str
     callers: tuple[Expectation, ...] = ()
-    is_traced: bool = False  # a module's function that Dynamo traces, which it cannot through wrapt
+    is_traced: bool = False  # Dynamo may trace it, which it cannot do through wrapt
 
     def problems(self) -> list[str]:
         expected = self.function, *self.callers
@@ -87,8 +87,12 @@ class Patch:
                 return hook(original, *args, **kwargs)
             return hook(original, instance, *args, **kwargs)
 
-        name = self.function.name
-        if self.is_traced:
-            setattr(module, name, functools.partial(hook, getattr(module, name)))
-        else:
-            wrapt.wrap_function_wrapper(module, name, wrapper)
+        if not self.is_traced:
+            wrapt.wrap_function_wrapper(module, self.function.name, wrapper)
+            return
+        owner, name, original = wrapt.resolve_path(module, self.function.name)
+
+        def method(instance: Any, *args: Any, **kwargs: Any) -> Any:
+            return hook(functools.partial(original, instance), instance, *args, **kwargs)
+
+        setattr(owner, name, functools.partial(hook, original) if owner is module else method)

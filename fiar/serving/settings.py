@@ -8,7 +8,7 @@ from fiar.capacity import BACKEND_NAMES, parse_bytes
 from fiar.capacity.profile import load_profile
 from fiar.errors import UsageError
 
-VARIABLES = ("FIAR_BACKEND", "FIAR_MAX_WORKSPACE", "FIAR_PROFILE")
+VARIABLES = ("FIAR_BACKEND", "FIAR_MAX_WORKSPACE", "FIAR_PROFILE", "FIAR_GEMM")
 
 _ON, _OFF = ("1", "true", "yes", "on"), ("", "0", "false", "no", "off")
 _BACKENDS = ("auto", *BACKEND_NAMES)

@@ -35,12 +35,14 @@ class Traffic:
         self._backends = backends
         self._direct = _Tally(runs=1)
         self._captured: list[_Tally] = []
+        self.added = 0  # which tells a caller whether something beneath it has counted a call
 
     def add(self, kind: CallKind, input_bytes: int) -> None:
         """A call that is being captured counts each time that its graph is replayed."""
         tally = _capturing[-1][self] if _capturing else self._direct
         if _capturing and not tally.calls:
             self._captured.append(tally)
+        self.added += 1
         tally.calls[kind] += 1
         tally.input_bytes[kind] += input_bytes
 

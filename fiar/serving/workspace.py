@@ -35,11 +35,14 @@ class WorkspaceProxy:
     # any other answer. Every backend of fiar's does as MNNVL does: in fp32, and by itself.
     backend = "mnnvl"
 
-    def __init__(self, allreduce: AllReduce, unfused: UnfusedKernels | None) -> None:
-        self.allreduce, self.unfused = allreduce, unfused
+    def __init__(self, allreduce: AllReduce, unfused: UnfusedKernels | None, engine: str) -> None:
+        """`engine` stands for the backend in the counts of calls that are left to it."""
+        self.allreduce, self.unfused, self.engine = allreduce, unfused, engine
         self.world_size, self.rank = allreduce.world_size, allreduce.rank
         self.route = functools.lru_cache(_MAX_CACHED_ROUTES)(allreduce.route)
         self.is_closed = False
+        # From a norm's weight to that of the GEMM after it.
+        self.prefetch_for: Callable[[torch.Tensor], torch.Tensor | None] = lambda _: None
         self.backends = allreduce.implementations
         self._flashinfers = [
             each for each in self.backends.values() if isinstance(each, FlashInferBackend)

@@ -3,7 +3,7 @@
 import re
 from importlib import metadata
 
-from fiar.serving.engine import Engine
+from fiar.serving.engine import HALVES_GROUP, Engine
 from fiar.serving.patching import Change, Expectation, Patch, exactly, using
 from fiar.serving.vllm_releases import TESTED_RELEASES
 from fiar.vllm import attention
@@ -120,7 +120,34 @@ _REQUIRED = (
     ),
 )
 
+
+def _counted(module: str, method: str, name: str) -> Patch:
+    return Patch(
+        Expectation(module, method, ("input_",)), f".collectives:count_{name}", is_traced=True
+    )
+
+
 _OPTIONAL: dict[str, list[Change]] = {
+    HALVES_GROUP: [
+        Patch(
+            exactly(
+                _GROUPS,
+                *(f"GroupCoordinator._{name}_out_place", "self", "input_", "dim"),
+                uses=("device_communicator", name),
+            ),
+            f".collectives:{name}",
+            (using(_GROUPS, name, f"_{name}_out_place"),),
+            is_traced=True,
+        )
+        for name in ("all_gather", "reduce_scatter")
+    ],
+    "counts of vLLM's own collectives": [
+        _counted(_COMMUNICATOR, "CudaCommunicator.all_reduce", "all_reduce"),
+        _counted(_GROUPS, "GroupCoordinator.all_gatherv", "all_gather"),
+        _counted(_GROUPS, "GroupCoordinator.reduce_scatterv", "reduce_scatter"),
+        _counted(_GROUPS, "GroupCoordinator.gather", "gather"),
+        _counted(_GROUPS, "GroupCoordinator.broadcast", "broadcast"),
+    ],
     "metrics": [
         Patch(
             exactly("vllm.v1.engine.async_llm", "AsyncLLM.do_log_stats", "self"),
@@ -197,6 +224,11 @@ if _RELEASE >= [0, 35]:
                 ),
             ),
         )
+    ]
+if _RELEASE >= [0, 36]:
+    _OPTIONAL["counts of vLLM's sequence-parallel kernels"] = [
+        _counted(_COMMUNICATOR, f"CudaCommunicator.{name}", name)
+        for name in ("custom_all_gather", "custom_reduce_scatter")
     ]
 
 ENGINE = Engine("vLLM", __package__, TESTED_RELEASES, _REQUIRED, _OPTIONAL)

@@ -10,9 +10,11 @@ from vllm.config import PassConfig, get_current_vllm_config
 from vllm.distributed import get_pp_group
 
 from fiar.capacity.units import MIB
+from fiar.runtime.timing import EngineHalves
 from fiar.serving import status
 from fiar.serving.attachment import DEFAULT_TIMEOUT_S, Attachment
 from fiar.serving.backend_choice import choose_backend, why_no_peer_stores
+from fiar.serving.engine import HALVES_GROUP
 from fiar.serving.opening import open_allreduce
 from fiar.serving.settings import given_variables, read_settings
 from fiar.serving.workspace import WorkspaceProxy
@@ -114,6 +116,9 @@ class VllmAttachment(Attachment):
             self.log(logging.WARNING, choice.reason)
         communicator, parallel = self.group.device_communicator, self.config.parallel_config
         unfused = own_kernels(communicator)
+        halves = EngineHalves(communicator.all_gather, communicator.reduce_scatter)
+        # fiar's calls run in order, so a microbatch's gather would wait for the other's all-reduce.
+        takes_halves = HALVES_GROUP in ENGINE.installed and not parallel.use_ubatching
         allreduce = open_allreduce(
             self.group.cpu_group,
             self.group.device,
@@ -125,6 +130,7 @@ class VllmAttachment(Attachment):
             add_rms_norm=torch.ops._C.fused_add_rms_norm if unfused else None,
             graph_capture=self.group.graph_capture,
             custom_all_reduce=communicator.ca_comm,
+            halves=halves if takes_halves else None,
         )
         self.serve(allreduce, unfused, is_named=choice.wanted == "collective")
         if self.workspace is None:
@@ -184,6 +190,14 @@ def workspace() -> WorkspaceProxy | None:
     if _attachment.workspace is None or _attachment.workspace.is_closed:
         _attachment.open()
     return _attachment.workspace
+
+
+def open_workspace_of(owner: Any) -> WorkspaceProxy | None:
+    """The workspace, if it is open and `owner` is its group or that group's communicator."""
+    if _attachment is None or (live := _attachment.workspace) is None or live.is_closed:
+        return None
+    group = _attachment.group
+    return live if owner is group or owner is group.device_communicator else None
 
 
 def is_idle() -> bool:

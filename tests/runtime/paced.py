@@ -11,6 +11,7 @@ from fiar.backends.collective import Collective
 from fiar.backends.host import HostBackend
 from fiar.capacity import HostLayout
 from fiar.runtime import selector, timing
+from fiar.runtime.halves import half_name
 
 HIDDEN, TOKENS = 256, 1024
 ROW_BYTES = 4 * HIDDEN
@@ -40,10 +41,10 @@ class Rig:
                 mock.patch.object(Collective, "is_worth_timing", "collective" in self.speeds),
             ):
                 stack.enter_context(patch)
-            options = {"device": "cpu", "fallback": self._fallback, **options}
+            options = {"device": "cpu", "fallback": self.fallback, **options}
             yield stack.enter_context(fiar.AllReduce(self.group, DEMAND, **options))
 
-    def _fallback(self, x):
+    def fallback(self, x):
         self.charge("collective", len(x), None)
         torch.distributed.all_reduce(x, group=self.group)
 
@@ -89,10 +90,13 @@ def _kind(rig, backend_name):
             super().close()
 
         def fuses(self, pattern):
-            return pattern.name in self.patterns()
+            return pattern.name in (*self.patterns(), "scatter+sum", "shard+gather")
 
         def bind(self, pattern, launch):
             name, tokens = pattern.name, launch.rows.stop - launch.rows.start
+            if pattern.collective != "all_reduce":  # charged for each launch, by the whole call
+                name = half_name(pattern.collective, pattern.shape.tokens)
+                tokens = pattern.shape.tokens * pattern.shape.hidden // HIDDEN
             kernel = super().bind(pattern._replace(quantiser=None, keeps_norm=True), launch).launch
 
             def charged(*arguments):

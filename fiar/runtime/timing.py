@@ -171,7 +171,7 @@ def _calls(
 def _half_calls(
     names: Sequence[str], context: BackendContext, backend: Backend | None, collective: Collective
 ) -> Iterator[tuple[tuple[str, int], _Candidate]]:
-    """From one token per rank. Logits are far wider than any demand, so none bounds the size."""
+    """From two rows per rank, since one is never strided. No demand bounds the logits' size."""
     demand, ranks = _largest_demand(context), context.store_group.size
     engine = collective.given_fallback
     assert isinstance(engine, EngineFallback) and engine.halves
@@ -179,7 +179,7 @@ def _half_calls(
     most = largest_timed_bytes(context) // (ranks * hidden * dtype.itemsize)
     inputs, output = torch.zeros(2, ranks * most, hidden, dtype=dtype, device=context.device)
     graph_capture = partial(engine.graph_capture, None) if engine.graph_capture else None
-    for tokens, name in product(_token_counts(most), names):
+    for tokens, name in product([2 * pairs for pairs in _token_counts(most // 2)], names):
         whole, x = inputs[: ranks * tokens], inputs[:tokens]
         if name == "reduce_scatter":
             own = partial(engine.halves.reduce_scatter, whole, 0)

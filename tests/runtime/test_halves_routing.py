@@ -14,7 +14,7 @@ from fiar.runtime.halves import GATHERS, HALVES, half_name
 from tests.runtime.paced import HIDDEN, ROW_BYTES, Rig, flat
 from tests.runtime.test_routing import on_two_ranks, write_profile
 
-CUTOFF_BYTES = 2048 * ROW_BYTES  # so they are timed at 1, 4, 16, 64, 256 and 1024 rows per rank
+CUTOFF_BYTES = 4096 * ROW_BYTES  # so they are timed at 2, 8, 32, 128, 512 and 2048 rows per rank
 
 
 def by_pattern(times_us, others_us):
@@ -50,10 +50,10 @@ def each_is_timed_against_the_engines(group):
     with under_an_engine(Rig(group, {"cuda": own, "collective": engine})) as ar:
         assert routes_of_halves(ar) == {
             "all_gather": [],  # fiar must win by the margin
-            "all_gather_strided": [(64 * ROW_BYTES, "cuda")],
+            "all_gather_strided": [(32 * ROW_BYTES, "cuda")],
             "reduce_scatter": [(CUTOFF_BYTES, "cuda")],
         }
-        for rows, dim in (32, 1), (33, 1), (2, 0):
+        for rows, dim in (16, 1), (17, 1), (2, 0):
             x = torch.full((rows, HIDDEN), float(ar.rank))
             assert torch.equal(ar.all_gather(x, dim), torch.cat([x * 0, x * 0 + 1], dim))
         assert [ar.stats("all_gather")[kind] for kind in ("oneshot", "collective")] == [1, 2]
@@ -94,7 +94,7 @@ def failures(group):
         raise RuntimeError("injected")
 
     def fail_when_large(rows):
-        return fail(rows) if rows == 1024 else 1
+        return fail(rows) if rows == 2048 else 1
 
     speeds = {"cuda": flat(1), "collective": by_pattern({"reduce_scatter": fail}, 30)}
     with (

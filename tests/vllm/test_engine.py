@@ -48,7 +48,10 @@ def assert_fused_at_both_widths(run, backend):
     first, second = run.result["fiar_stats"]
     assert first == second | {"rank": 0}
     assert (first["backend"], first["fusion_tokens"]) == (backend, 128)
-    assert {(each["hidden"], each["pattern"]) for each in first["calls"]} == {
+    sums = [call for call in first["calls"] if call["pattern"] != "all_gather"]
+    # The logits. Only `host` has a gather, and it is named.
+    assert (first["collectives"]["all_gather"]["left"] == 0) == (backend == "host")
+    assert {(each["hidden"], each["pattern"]) for each in sums} == {
         (TARGET, "norm"),
         (DRAFTER, "norm"),
     }

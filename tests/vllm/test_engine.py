@@ -42,16 +42,19 @@ def stock(host, arguments):
     return run_engine(host, arguments)
 
 
+def sums_of(stats):
+    return [call for call in stats["calls"] if call["pattern"] != "all_gather"]
+
+
 def assert_fused_at_both_widths(run, backend):
     assert run.log.count(f"fiar: backend {backend}, 2 ranks, allocation ") == 1
     assert "fiar: attention: staging: " in run.log
     first, second = run.result["fiar_stats"]
     assert first == second | {"rank": 0}
     assert (first["backend"], first["fusion_tokens"]) == (backend, 128)
-    sums = [call for call in first["calls"] if call["pattern"] != "all_gather"]
     # The logits. Only `host` has a gather, and it is named.
     assert (first["collectives"]["all_gather"]["left"] == 0) == (backend == "host")
-    assert {(each["hidden"], each["pattern"]) for each in sums} == {
+    assert {(each["hidden"], each["pattern"]) for each in sums_of(first)} == {
         (TARGET, "norm"),
         (DRAFTER, "norm"),
     }
@@ -104,7 +107,7 @@ def assert_as_planned(cli, run, arguments, backend):
     for key in "backend", "allocation_bytes", "buffer_bytes", "fusion_tokens":
         assert report[key] == stats[key], key
     planned = {(each["hidden"], r["route"]) for each in report["demands"] for r in each["routes"]}
-    assert {(each["hidden"], each["route"]) for each in stats["calls"]} <= planned
+    assert {(each["hidden"], each["route"]) for each in sums_of(stats)} <= planned
 
 
 @pytest.mark.extended

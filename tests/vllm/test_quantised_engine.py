@@ -53,7 +53,8 @@ def test_every_quantiser_after_a_sum_is_fused(host, make, pattern):
     cold = host.run(generate_in_fp8, arguments, env=ON | {"FIAR_BACKEND": "host"})
     counts = dict.fromkeys(("norm", pattern), 0)
     for call in cold["fiar_stats"][0]["calls"]:
-        counts[call["pattern"]] += call["count"]
+        if call["pattern"] != "all_gather":
+            counts[call["pattern"]] += call["count"]
     assert counts[pattern] == 4 * counts["norm"] > 0  # two a layer, and the last norm
     warm = host.run(generate_in_fp8, arguments, env=ON | {"FIAR_BACKEND": "host"})
     assert "Directly load AOT compilation" in host.log

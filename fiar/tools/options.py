@@ -21,7 +21,7 @@ _PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 
 
 class Parsed(click.ParamType):
-    """Adapts a function that raises UsageError, so that click names the option."""
+    """Adapts a function that raises ValueError, so that click names the option."""
 
     def __init__(self, name: str, parse: Callable[[str], Any]) -> None:
         self.name, self._parse = name, parse
@@ -29,15 +29,15 @@ class Parsed(click.ParamType):
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
         try:
             return self._parse(str(value))
-        except UsageError as error:
+        except ValueError as error:
             self.fail(str(error), param, ctx)
 
 
-def check_plot_path(path: str) -> str:
-    """It also keeps a slip of the hand from overwriting a config."""
+def _plot_path(path: str) -> Path:
+    """The suffix check also keeps a typo from overwriting a config."""
     if os.path.splitext(path)[1].lower() not in _PLOT_SUFFIXES:
         raise UsageError(f"the file must end in {', '.join(_PLOT_SUFFIXES)}, not {path!r:.200}")
-    return os.path.expanduser(path)
+    return Path(os.path.expanduser(path))
 
 
 def require_drawable(path: Path) -> None:
@@ -47,10 +47,12 @@ def require_drawable(path: Path) -> None:
         raise UsageError("--plot needs matplotlib", remedy="Install fiar's plot extra")
 
 
-PLOT_FILE = Parsed("file", lambda text: Path(check_plot_path(text)))
+PLOT_FILE = Parsed("file", _plot_path)
 COUNT = Parsed("n", parse_count)
 SIZE = Parsed("size", parse_bytes)
 DTYPE = Parsed("dtype", dtype_name)
+SECONDS = click.FloatRange(0, MAX_TIMEOUT_S)
+TIMEOUT = click.FloatRange(0, MAX_TIMEOUT_S, min_open=True)
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON and nothing else.")
 hidden_option = click.option(
@@ -92,7 +94,7 @@ def rank_options(function: Callable[..., None]) -> Callable[..., None]:
         click.option(
             "--timeout",
             "timeout_s",
-            type=click.FloatRange(0, MAX_TIMEOUT_S, min_open=True),
+            type=TIMEOUT,
             default=600,
             show_default=True,
             help="Seconds to wait for another rank.",

@@ -1,13 +1,12 @@
-"""Prose, tables, JSON and CSV. Text from users is never taken for markup, escapes or a formula."""
+"""Prose, tables and JSON. Text from users is never taken for markup or escapes."""
 
-import csv
 import json
 import re
 import shutil
 import sys
 import textwrap
 import unicodedata
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, Literal
 
 import click
@@ -63,16 +62,6 @@ def format_pairs(pairs: Iterable[Sequence[int]]) -> str:
 
 def print_json(document: Any) -> None:
     click.echo(json.dumps(document, indent=2))
-
-
-def print_csv(rows: Sequence[Mapping[str, Any]]) -> None:
-    def cell(value: Any) -> Any:
-        is_formula = isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@"))
-        return f"'{value}" if is_formula else value
-
-    writer = csv.DictWriter(sys.stdout, list(rows[0]), lineterminator="\n")
-    writer.writeheader()
-    writer.writerows({key: cell(value) for key, value in row.items()} for row in rows)
 
 
 def print_table(

@@ -12,7 +12,7 @@ import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -28,27 +28,23 @@ Job = Callable[[dist.ProcessGroup, torch.device], Result]
 _GRACE_S = 1.0  # for the other local ranks to end by themselves once one has failed
 
 
-class Outcome(NamedTuple, Generic[Result]):
-    result: Result
-    should_print: bool  # true in one process of the job
-
-
 def run_on_ranks(
     job: Job[Result], nproc: int | None, device: str | None, timeout_s: float
-) -> Outcome[Result]:
+) -> tuple[Result, bool]:
+    """The job's result, and whether this is the one process that should print it."""
     with _stdout_to_stderr():
         if not bootstrap.is_launched():
             if nproc is None:
                 group = bootstrap.init(device=device, timeout_s=timeout_s)
-                return Outcome(_run(job, group, device), True)
-            return Outcome(_run_locally(job, nproc, device, timeout_s), True)
+                return _run(job, group, device), True
+            return _run_locally(job, nproc, device, timeout_s), True
         if nproc is not None:
             raise UsageError("--nproc starts ranks of its own. Leave it out under a launcher")
         try:
             # A rank that waits in MPI or on the GPU would never get to raise KeyboardInterrupt.
             with _handling(signal.SIGINT, signal.SIG_DFL):
                 group = bootstrap.init(device=device, timeout_s=timeout_s)
-                return Outcome(_run(job, group, device), group.rank() == 0)
+                return _run(job, group, device), group.rank() == 0
         except Exception as error:
             if not _is_known_to_all(error):
                 mpi.abort_at_exit()

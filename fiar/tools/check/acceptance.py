@@ -45,8 +45,8 @@ def run_report(
         with store_group.propagating_errors("the report's file"):
             if store_group.rank == 0:  # other hosts need not have the folder
                 require_writable(path)
-    except StepFailed as veto:
-        raise UsageError(veto.reasons[0]) from veto
+    except StepFailed as failure:
+        raise UsageError(failure.reasons[0]) from failure
 
     def save() -> None:
         if store_group.rank == 0:
@@ -69,7 +69,7 @@ def run_report(
     with step("doctor"):
         report["doctor"] = diagnose(group, device, backends=backends, timeout_s=sweep.timeout_s)
     verdicts = report["doctor"]["backends"]
-    usable = [each["name"] for each in verdicts if each["usable"]]
+    usable = [verdict["name"] for verdict in verdicts if verdict["usable"]]
     checks, soaks = report["check"], report["soak"] = {}, {}
     for name in usable:
         shared: dict[str, Any] = {
@@ -89,8 +89,9 @@ def run_report(
             group, device, sweep=sweep, method=method, tp=SOLO_RANKS, for_profile=False
         )
     report["bench"] = bench
-    rows = [*bench["rows"], *soaks.values(), *(r for each in checks.values() for r in each["rows"])]
-    failed_self_test = any(each["failed_self_test"] for each in verdicts)
+    rows = [*bench["rows"], *soaks.values()]
+    rows += [row for check in checks.values() for row in check["rows"]]
+    failed_self_test = any(verdict["failed_self_test"] for verdict in verdicts)
     report["ok"] = bool(usable) and not failed_self_test and not any(r["wrong"] for r in rows)
     save()
     return report

@@ -22,6 +22,7 @@ from fiar.runtime.selector import why_not_after
 from fiar.serving.fit import check_engines
 
 _TRIAL = Demand(hidden=4096, max_tokens=32, dtype="bfloat16")
+_GPU_KEYS = ("name", "uuid", "multicast", "nvlink_domain", "fabric_fault", "imex_channel")
 # fiar's messages end in a sentence of advice, where they have any.
 _ADVICE = re.compile(r"\. ((?:Check|Create|Install|Place|Run|Set|Start) [^\n]*)$")
 _USUAL_ADVICE = (
@@ -59,9 +60,8 @@ def diagnose(
         if store_group.rank == 0 and sys.stderr.isatty():
             print(f"Trying {name}, which may have to compile first", file=sys.stderr)
         if reason := why_not_after(failed, name):
-            verdicts[name] = _unusable(
-                name, store_group.failure_on_all_ranks(reason), store_group.size
-            )
+            failure = store_group.failure_on_all_ranks(reason)
+            verdicts[name] = _unusable(name, failure, store_group.size)
         else:
             verdicts[name] = _try_backend(name, group, device, store_group)
         failed = failed or (name if verdicts[name]["failed_self_test"] else None)
@@ -73,11 +73,14 @@ def diagnose(
     order = [*(() if p2p_off else auto_order(has_gpus)), "collective"]
     auto = next((name for name in order if name in usable or name not in backends), None)
     launch = launchers.detect()
+    # Rank 0's stand for all, since versions that differ are marked anyway.
+    fits = check_engines() if store_group.rank == 0 else []
+    engines = [{**fit._asdict(), "summary": str(fit)} for fit in fits]
     return {
         "launcher": launch.launcher if launch else None,
-        "ranks": [_describe_rank(rank, *each) for rank, each in enumerate(everyone)],
+        "ranks": [_describe_rank(rank, *facts) for rank, facts in enumerate(everyone)],
         "disagreements": find_disagreements([versions for _, versions in everyone]),
-        "engines": store_group.all_gather(_describe_engines() if store_group.rank == 0 else [])[0],
+        "engines": store_group.all_gather(engines)[0],
         "backends": [verdicts[name] for name in backends],
         "p2p_off": p2p_off,
         "auto": auto if auto in usable else None,
@@ -110,16 +113,12 @@ def _try_backend(
 
 
 def _unusable(name: str, failure: StepFailed, world_size: int) -> dict[str, Any]:
-    failed = {
-        "usable": False,
-        "failed_self_test": "self-test" in failure.purpose,
-        "multicast": False,
-    }
-    return {"name": name, **failed, **explain(failure, world_size)}
+    failed = {"usable": False, "failed_self_test": "self-test" in failure.purpose}
+    return {"name": name, **failed, "multicast": False, **explain(failure, world_size)}
 
 
 def explain(failure: StepFailed, world_size: int) -> dict[str, str]:
-    """Parts the reasons for a failure from their remedies."""
+    """Separates the reasons for a failure from their remedies."""
     reasons, remedies = {}, []
     for rank, text in failure.reasons.items():
         own = _ADVICE.search(text)
@@ -137,26 +136,12 @@ def find_disagreements(versions: Sequence[dict[str, str | None]]) -> dict[str, l
     """For each component, the ranks that lack its commonest version. Lower ranks win a tie."""
     odd_ranks = {}
     for name in versions[0]:
-        [(usual, _)] = Counter(each.get(name) for each in versions).most_common(1)
-        if odd := [rank for rank, each in enumerate(versions) if each.get(name) != usual]:
+        [(usual, _)] = Counter(own.get(name) for own in versions).most_common(1)
+        if odd := [rank for rank, own in enumerate(versions) if own.get(name) != usual]:
             odd_ranks[name] = odd
     return odd_ranks
 
 
-def _describe_engines() -> list[dict[str, Any]]:
-    """Rank 0's stand for all, since versions that differ are marked anyway."""
-    return [{**fit._asdict(), "summary": str(fit)} for fit in check_engines()]
-
-
-def _describe_rank(
-    rank: int, place: RankTopology, versions: dict[str, str | None]
-) -> dict[str, Any]:
-    gpu = place.gpu and {
-        "name": place.gpu.name,
-        "uuid": place.gpu.uuid,
-        "multicast": place.gpu.multicast,
-        "nvlink_domain": place.gpu.nvlink_domain,
-        "fabric_fault": place.gpu.fabric_fault,
-        "imex_channel": place.gpu.imex_channel,
-    }
-    return {"rank": rank, "host": place.host, "gpu": gpu, "versions": versions}
+def _describe_rank(rank: int, topology: RankTopology, versions: dict[str, Any]) -> dict[str, Any]:
+    gpu = topology.gpu and {key: getattr(topology.gpu, key) for key in _GPU_KEYS}
+    return {"rank": rank, "host": topology.host, "gpu": gpu, "versions": versions}

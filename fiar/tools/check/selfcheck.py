@@ -1,5 +1,6 @@
 """The job behind `fiar check`: every route on this group, checked, and the usual sizes timed."""
 
+import statistics
 import time
 from collections.abc import Sequence
 from typing import Any
@@ -12,15 +13,15 @@ from fiar.bench.cases import EPS, Case, is_exact, without_warnings
 from fiar.capacity import Demand
 from fiar.capacity.layouts import DEFAULT_ONESHOT_LIMIT_BYTES
 from fiar.distributed.store import StoreGroup
-from fiar.distributed.topology import most_ranks_on_a_gpu, read_topology
-from fiar.tools.check.halves import HalvesTrial
-from fiar.tools.check.slowest import find_slowest
+from fiar.distributed.topology import RankTopology, most_ranks_on_a_gpu, read_topology
 from fiar.tools.check.soak import run_soak
+from fiar.tools.check.trial import HalvesTrial
 
 _DECLARED_TOKENS = 64
 _TOKENS = (1, 7, 56, 3, _DECLARED_TOKENS)  # small after large finds words that were not cleared
-_ODD_WIDTH = 100  # never declared, and no multiple of 16 bytes in 16 bits
+_ODD_HIDDEN = 100  # never declared, and no multiple of 16 bytes in 16 bits
 _TIMED_CALLS = 20
+_MATRIX_ROWS = {"cpu": 128, "cuda": 4096}  # on a GPU, more work than launching it takes
 
 
 @without_warnings()
@@ -51,9 +52,8 @@ def run_check(
     ) as ar:
         shapes = [(tokens, hidden, dtype, timed) for dtype in dtypes for tokens in _TOKENS]
         past_capacity = min(ar.usable_tokens(hidden, dtypes[0]), 512) + 1
-        shapes += [(past_capacity, hidden, dtypes[0], False), (5, _ODD_WIDTH, dtypes[0], False)]
+        shapes += [(past_capacity, hidden, dtypes[0], False), (5, _ODD_HIDDEN, dtypes[0], False)]
         rows = [_check_shape(ar, store_group, seed, *shape) for seed, shape in enumerate(shapes)]
-        x = torch.ones(1, hidden, dtype=getattr(torch, dtypes[0]), device=device)
         report: dict[str, Any] = {
             "ok": not any(row["wrong"] for row in rows),
             "world_size": ar.world_size,
@@ -64,11 +64,12 @@ def run_check(
             "buffer_bytes": ar.buffer_bytes,
             "multicast": ar.multicast,
             "rows": rows,
-            "slowest": find_slowest(ar, store_group, topologies, x)
-            if timed and store_group.size > 1
-            else None,
+            "slowest": None,
             "soak": None,
         }
+        if timed and store_group.size > 1:
+            x = torch.ones(1, hidden, dtype=getattr(torch, dtypes[0]), device=device)
+            report["slowest"] = _find_slowest(ar, store_group, topologies, x)
     if soak_s is not None:
         report["soak"] = run_soak(
             group,
@@ -125,3 +126,35 @@ def _check_shape(
         "time_us": round(max(times_us), 1) if timed else None,
         "wrong": sum(counts),
     }
+
+
+def _find_slowest(
+    ar: AllReduce, store_group: StoreGroup, topologies: Sequence[RankTopology], x: torch.Tensor
+) -> dict[str, Any]:
+    """All ranks do the same work and then sum `x`. The last to arrive is in the call the least."""
+    on_gpu, rows = ar.device.type == "cuda", _MATRIX_ROWS[ar.device.type]
+    matrix = torch.randn(rows, rows, device=ar.device).to(torch.bfloat16 if on_gpu else torch.float)
+
+    def now() -> Any:
+        if not on_gpu:
+            return time.perf_counter()
+        event = torch.cuda.Event(enable_timing=True)
+        event.record(torch.cuda.current_stream(ar.device))
+        return event
+
+    spans = []
+    for _ in range(_TIMED_CALLS):
+        torch.mm(matrix, matrix)
+        start = now()
+        ar.all_reduce(x)
+        spans.append((start, now()))
+    ar.check()
+    if on_gpu:
+        spans[-1][1].synchronize()  # check() leaves the collective to its own library
+    own_us = [
+        start.elapsed_time(end) * 1e3 if on_gpu else (end - start) * 1e6 for start, end in spans
+    ]
+    in_call_us = store_group.all_gather(statistics.median(own_us), "the timing")
+    rank = in_call_us.index(least_us := min(in_call_us))
+    lag_us = statistics.median(in_call_us[:rank] + in_call_us[rank + 1 :]) - least_us
+    return {"rank": rank, "host": topologies[rank].host, "lag_us": round(lag_us, 1)}

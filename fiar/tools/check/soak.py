@@ -20,17 +20,16 @@ from fiar.capacity.layouts import DEFAULT_ONESHOT_LIMIT_BYTES
 from fiar.distributed.store import StoreGroup
 from fiar.patterns.operand import Shape
 from fiar.patterns.pattern import pattern_names
-from fiar.tools.check.halves import HalvesTrial
-from fiar.tools.check.trial import Trial
+from fiar.tools.check.trial import HalvesTrial, Trial
 
 _NORM_TOKENS = (1, 1, 2, 3, 4, 7, 9, 16, 56, 57, 256)
 _PATTERN_TOKENS = (2, 70)
 _HALVES_TOKENS = (1, 3, 20)  # per rank
-_NARROW = 512  # a drafter's width
+_NARROW = 512  # a drafter's hidden size
 _WIDEST_BLOCK = 128  # of any quantiser
 _LONGEST_DELAY_S = 2e-4
 _GPU_CYCLES_PER_S = 2e9
-_own_chance = random.SystemRandom()  # ranks may be forks of one process
+_own_random = random.SystemRandom()  # ranks may be forks of one process
 
 
 def run_soak(
@@ -71,14 +70,14 @@ def run_soak(
         if served_by != {"cuda"}:  # other kernels do not promise to leave each other room
             lanes[1].stream = lanes[0].stream
         can_capture = device.type == "cuda" and "collective" not in served_by
-        order, shared_chance = list(range(len(lanes[0].trials))), random.Random(0)
+        order, shared_random = list(range(len(lanes[0].trials))), random.Random(0)
         _run_round(lanes, order)
         if can_capture:
             for lane in lanes:
-                lane.capture(shared_chance.sample(order, len(order)))
+                lane.capture(shared_random.sample(order, len(order)))
         rounds, replayed_rounds, end_s = 1, 0, time.monotonic() + duration_s
         while rounds == 1 or all(store_group.all_gather(time.monotonic() < end_s, "the soak")):
-            shared_chance.shuffle(order)
+            shared_random.shuffle(order)
             is_replay = can_capture and rounds % 2 == 1
             _run_round(lanes, None if is_replay else order)
             rounds, replayed_rounds = rounds + 1, replayed_rounds + is_replay
@@ -95,7 +94,7 @@ def run_soak(
 
 def _make_cases(store_group: StoreGroup, hidden: int, device: torch.device) -> list[PatternCase]:
     width = _NARROW if hidden % _WIDEST_BLOCK else hidden
-    plans = [("norm", (tokens, each)) for tokens in _NORM_TOKENS for each in (hidden, _NARROW)]
+    plans = [("norm", shape) for shape in product(_NORM_TOKENS, (hidden, _NARROW))]
     plans += [(name, (tokens, width)) for name in pattern_names() for tokens in _PATTERN_TOKENS]
     return [
         PatternCase.random(
@@ -152,8 +151,8 @@ def _run_round(lanes: Sequence[_Lane], order: Sequence[int] | None) -> None:
     for index in [None] if order is None else order:
         for lane in lanes:
             with lane.on_stream():
-                if index is None or _own_chance.random() < 0.1:
-                    _hold_up(lane.ar.device, _own_chance.uniform(0, _LONGEST_DELAY_S))
+                if index is None or _own_random.random() < 0.1:
+                    _delay(lane.ar.device, _own_random.uniform(0, _LONGEST_DELAY_S))
                 (lane.graph.replay if index is None else lane.trials[index].run)()
     for lane in lanes:
         lane.ar.check()
@@ -164,7 +163,7 @@ def _run_round(lanes: Sequence[_Lane], order: Sequence[int] | None) -> None:
             lane.wrong[trial.name] += trial.count_wrong()
 
 
-def _hold_up(device: torch.device, delay_s: float) -> None:
+def _delay(device: torch.device, delay_s: float) -> None:
     if device.type == "cuda":
         torch.cuda._sleep(int(delay_s * _GPU_CYCLES_PER_S))
     else:

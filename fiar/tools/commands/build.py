@@ -1,14 +1,15 @@
 """`fiar build`: compiles the kernels ahead, as for a container image."""
 
+from itertools import product
 from typing import Any
 
 import click
 
 from fiar.capacity import CudaLayout
-from fiar.capacity.units import DTYPE_NAMES, dtype_name, parse_capability
+from fiar.capacity.units import DTYPE_NAMES, parse_capability
 from fiar.errors import UsageError
 from fiar.kernels.cache import configured_folder
-from fiar.tools.options import COUNT, ListCommand, Parsed, json_option
+from fiar.tools.options import COUNT, DTYPE, ListCommand, Parsed, json_option
 from fiar.tools.output import print_json, printable
 
 _OLDEST_CAPABILITY = (8, 0)  # bfloat16
@@ -33,13 +34,7 @@ _OLDEST_CAPABILITY = (8, 0)  # bfloat16
     multiple=True,
     help="Such as nvfp4 or moe+norm, or all. sum and norm are always built.  [default: fp8]",
 )
-@click.option(
-    "--dtype",
-    "dtypes",
-    type=Parsed("dtype", dtype_name),
-    multiple=True,
-    help="[default: all three]",
-)
+@click.option("--dtype", "dtypes", type=DTYPE, multiple=True, help="[default: all three]")
 @json_option
 def command(
     tp: tuple[int, ...],
@@ -64,21 +59,15 @@ def command(
     built: list[dict[str, Any]] = [
         {"kernel": "host", "tp": None, "capability": None, "path": str(path)}
     ]
-    for major, minor in dict.fromkeys(capabilities):
-        for world_size in dict.fromkeys(tp):
-            from fiar.backends.cuda_variants import build_ahead
+    for (major, minor), world_size in dict.fromkeys(product(capabilities, tp)):
+        from fiar.backends.cuda_variants import build_ahead
 
-            names = ("sum", "norm", *(patterns or ("fp8",)))
-            paths = build_ahead(world_size, (major, minor), names, dtypes or DTYPE_NAMES)
-            built.append(
-                {
-                    "kernel": "cuda",
-                    "tp": world_size,
-                    "capability": f"{major}.{minor}",
-                    "path": str(paths[0]),
-                    "paths": [str(library) for library in paths],
-                }
-            )
+        names = ("sum", "norm", *(patterns or ("fp8",)))
+        paths = list(
+            map(str, build_ahead(world_size, (major, minor), names, dtypes or DTYPE_NAMES))
+        )
+        kernel = {"kernel": "cuda", "tp": world_size, "capability": f"{major}.{minor}"}
+        built.append({**kernel, "path": paths[0], "paths": paths})
     if as_json:
         print_json(built)
         return

@@ -1,6 +1,8 @@
 """`fiar capacity`: what one buffer takes, where its holes are, and what fiar does in them."""
 
+import csv
 import re
+import sys
 from dataclasses import replace
 from itertools import product
 from typing import Any
@@ -21,11 +23,10 @@ from fiar.capacity import (
 from fiar.capacity.units import parse_count
 from fiar.errors import UsageError
 from fiar.tools.options import COUNT, SIZE, ListCommand, Parsed, dtype_option, json_option
-from fiar.tools.output import format_pairs, print_csv, print_json, print_table, range_pairs
+from fiar.tools.output import ROUTE_NAMES, format_pairs, print_json, print_table, range_pairs
 
 MAX_ROWS = 1024
 _RANGE_KEYS = ("auto", "oneshot", "twoshot", "holes")
-_ROUTE_WORDS = {"oneshot": "one-shot", "twoshot": "two-shot", "chunked": "chunks"}
 
 
 def _parse_shape(text: str) -> tuple[int, int]:
@@ -72,7 +73,11 @@ def command(
     as_json: bool,
     as_csv: bool,
 ) -> None:
-    """Show the token counts that a workspace takes. Needs no GPU."""
+    """Show the token counts that a workspace takes. Needs no GPU.
+
+    Give the workspace in one of four ways: --buffer-bytes, --allocation, --created-for or
+    --max-tokens.
+    """
     if sum(size is not None for size in (buffer_bytes, allocation, created_for, max_tokens)) != 1:
         raise click.UsageError(
             "give exactly one of --buffer-bytes, --allocation, --created-for and --max-tokens"
@@ -114,7 +119,9 @@ def command(
     if as_json:
         print_json(rows)
     elif as_csv:
-        print_csv([_flatten(row) for row in rows])
+        writer = csv.DictWriter(sys.stdout, list(rows[0]), lineterminator="\n")
+        writer.writeheader()
+        writer.writerows(map(_flatten, rows))
     else:
         _print_for_people(rows)
 
@@ -153,7 +160,7 @@ def _describe(capacity: Capacity, owners: Capacity, hidden: int, dtype: str) -> 
 
 
 def _route_summary(routes: list[dict[str, Any]]) -> str:
-    parts = [f"{format_pairs([each['tokens']])} {_ROUTE_WORDS[each['route']]}" for each in routes]
+    parts = [f"{format_pairs([span['tokens']])} {ROUTE_NAMES[span['route']]}" for span in routes]
     return ", ".join([*parts, "then the fallback"]) if parts else "the fallback"
 
 
@@ -165,18 +172,12 @@ def _flatten(row: dict[str, Any]) -> dict[str, Any]:
 
 def _print_for_people(rows: list[dict[str, Any]]) -> None:
     click.echo(f"Tokens that one {rows[0]['backend']} launch takes, {rows[0]['dtype']}\n")
-    print_table(
-        ["tp", "hidden", "buffer bytes", "allocation", "AUTO", "holes", "usable"],
-        [
-            [
-                *(row[key] for key in ("tp", "hidden", "buffer_bytes")),
-                format_bytes(row["allocation_bytes"]),
-                *(format_pairs(row[key]) for key in ("auto", "holes")),
-                row["usable_tokens"],
-            ]
-            for row in rows
-        ],
-    )
+    cells = []
+    for row in rows:
+        sizes = row["buffer_bytes"], format_bytes(row["allocation_bytes"])
+        tokens = format_pairs(row["auto"]), format_pairs(row["holes"]), row["usable_tokens"]
+        cells.append([row["tp"], row["hidden"], *sizes, *tokens])
+    print_table(["tp", "hidden", "buffer bytes", "allocation", "AUTO", "holes", "usable"], cells)
     click.echo("\nIn a hole, AUTO fails although one launch fits. fiar's routes:\n")
     print_table(
         ["tp", "hidden", "routes"],

@@ -11,6 +11,7 @@ from fiar.distributed import launchers
 from fiar.errors import PeerError, SetupError
 from fiar.tools.options import (
     DTYPE,
+    SECONDS,
     SIZE,
     ListCommand,
     backend_option,
@@ -18,7 +19,7 @@ from fiar.tools.options import (
     json_option,
     rank_options,
 )
-from fiar.tools.output import ONE_RANK_NOTE, print_json, print_table, printable
+from fiar.tools.output import ONE_RANK_NOTE, counted, print_json, print_table, printable
 
 
 @click.command(
@@ -30,41 +31,25 @@ from fiar.tools.output import ONE_RANK_NOTE, print_json, print_table, printable
 @rank_options
 @backend_option
 @hidden_option
-@click.option("--dtype", "dtypes", type=DTYPE, multiple=True, help="[default: bf16 fp16 fp32]")
-@click.option("--max-workspace", type=SIZE, help="A cap on the workspace, such as 2MiB.")
+@click.option(
+    "--dtype", "dtypes", type=DTYPE, multiple=True, default=DTYPE_NAMES, help="[default: all three]"
+)
+@click.option("--max-workspace", "max_workspace_bytes", type=SIZE, help="A cap, such as 2MiB.")
 @click.option(
     "--soak",
     "soak_s",
-    type=click.FloatRange(0, 1e6),
+    type=SECONDS,
     help="Then this many seconds of every pattern, with delays, PDL, graphs and two streams.",
 )
 @json_option
-def command(
-    nproc: int | None,
-    device: str | None,
-    timeout_s: float,
-    backend: str,
-    hidden: int,
-    dtypes: tuple[str, ...],
-    max_workspace: int | None,
-    soak_s: float | None,
-    as_json: bool,
-) -> None:
+def command(nproc: int | None, device: str | None, as_json: bool, **settings: Any) -> None:
     """Run the fused all-reduce + RMSNorm, check every element, and time it."""
     from fiar.tools.check.selfcheck import run_check
     from fiar.tools.ranks import run_on_ranks
 
-    job = partial(
-        run_check,
-        backend=backend,
-        hidden=hidden,
-        dtypes=dtypes or DTYPE_NAMES,
-        max_workspace_bytes=max_workspace,
-        timeout_s=timeout_s,
-        soak_s=soak_s,
-    )
+    job = partial(run_check, **settings)
     try:
-        report, should_print = run_on_ranks(job, nproc, device, timeout_s)
+        report, should_print = run_on_ranks(job, nproc, device, settings["timeout_s"])
     except (SetupError, PeerError) as error:
         launch = launchers.detect()
         if as_json and (launch is None or launch.rank == 0):
@@ -78,7 +63,7 @@ def command(
 
 
 def _print_for_people(report: dict[str, Any]) -> None:
-    ranks = f"{report['world_size']} rank{'s' * (report['world_size'] > 1)}"
+    ranks = counted(report["world_size"], "rank")
     click.echo(
         f"{ranks} on {report['device']}, backend {report['backend']}, "
         f"{format_bytes(report['allocation_bytes'])} of workspace a rank, "

@@ -4,8 +4,6 @@ import re
 import shlex
 import signal
 import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,13 +11,22 @@ from urllib.parse import urlsplit
 
 import click
 
-from fiar.capacity.units import MAX_TIMEOUT_S, parse_count
+from fiar.capacity.units import parse_count
 from fiar.errors import FiarError, UsageError
 from fiar.tools.compare.comparison import Comparison
 from fiar.tools.compare.load import Load
-from fiar.tools.options import COUNT, PLOT_FILE, ListCommand, Parsed, json_option, require_drawable
+from fiar.tools.options import (
+    COUNT,
+    PLOT_FILE,
+    TIMEOUT,
+    ListCommand,
+    Parsed,
+    json_option,
+    require_drawable,
+)
 from fiar.tools.output import paragraph, print_json, print_table, printable
 
+_FORMATS = {"tokens_per_s": ".1f", "spread": ".1%", "tpot_ms": ".2f", "acceptance_length": ".2f"}
 _VERDICTS = {
     "faster": "Verdict: faster with fiar.",
     "slower": "Verdict: slower with fiar.",
@@ -35,19 +42,9 @@ _OUTPUTS = {
 
 
 def _parse_url(text: str) -> str:
-    try:
-        if re.fullmatch(r"https?://[^\s/]+\S*", text) and urlsplit(text).port != 0:
-            return text.rstrip("/")
-    except ValueError:
-        pass
-    raise UsageError(f"expected an address such as http://127.0.0.1:8000, not {text!r:.60}")
-
-
-def _parse_words(text: str) -> tuple[str, ...]:
-    try:
-        return tuple(shlex.split(text))
-    except ValueError as error:
-        raise UsageError(str(error)) from None
+    if not re.fullmatch(r"https?://[^\s/]+\S*", text) or urlsplit(text).port == 0:
+        raise UsageError(f"expected an address such as http://127.0.0.1:8000, not {text!r:.60}")
+    return text.rstrip("/")
 
 
 @click.command(
@@ -74,9 +71,7 @@ def _parse_words(text: str) -> tuple[str, ...]:
 )
 @click.option("--input-len", type=COUNT, default=256, help="Tokens per prompt.")
 @click.option("--output-len", type=COUNT, default=256, help="Tokens per answer.")
-@click.option(
-    "--client-args", type=Parsed("text", _parse_words), help="More for the benchmark client."
-)
+@click.option("--client-args", type=Parsed("text", shlex.split), help="More for the client.")
 @click.option(
     "--url",
     type=Parsed("url", _parse_url),
@@ -85,7 +80,7 @@ def _parse_words(text: str) -> tuple[str, ...]:
 @click.option(
     "--timeout",
     "timeout_s",
-    type=click.FloatRange(0, MAX_TIMEOUT_S, min_open=True),
+    type=TIMEOUT,
     default=3600,
     help="Seconds for a start, and for a run of the client.",
 )
@@ -97,7 +92,7 @@ def command(
     repeats: int,
     input_len: int,
     output_len: int,
-    client_args: tuple[str, ...] | None,
+    client_args: list[str] | None,
     url: str | None,
     timeout_s: float,
     plot: Path | None,
@@ -109,14 +104,18 @@ def command(
     """
     if plot:
         require_drawable(plot)
-    load = Load(tuple(sorted(set(concurrency))), repeats, input_len, output_len, client_args or ())
+    load = Load(tuple(sorted(set(concurrency))), repeats, input_len, output_len, client_args or [])
     comparison = Comparison(
         Path(tempfile.mkdtemp(prefix="fiar-compare-")),
         progress=lambda text: click.echo(printable(text), err=True),
     )
+    # The server has a session of its own, so it would outlive a signal that is not handled here.
+    for number in signal.SIGTERM, signal.SIGHUP:
+        if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
+            before = signal.signal(number, signal.default_int_handler)
+            click.get_current_context().call_on_close(partial(signal.signal, number, before))
     try:
-        with _ending_as_on_ctrl_c():
-            comparison.measure(server, load, url, timeout_s)
+        comparison.measure(server, load, url, timeout_s)
     except KeyboardInterrupt:
         raise FiarError(f"interrupted; what was measured is in {comparison.folder}") from None
     finally:
@@ -131,57 +130,26 @@ def command(
         raise FiarError("the two servers' greedy outputs differ")
 
 
-@contextmanager
-def _ending_as_on_ctrl_c() -> Iterator[None]:
-    """The server has a session of its own, so it outlives a signal that is not handled here."""
-    handlers = {
-        number: signal.signal(number, signal.default_int_handler)
-        for number in (signal.SIGTERM, signal.SIGHUP)
-        if signal.getsignal(number) != signal.SIG_IGN  # as under nohup
-    }
-    try:
-        yield
-    finally:
-        for number, handler in handlers.items():
-            signal.signal(number, handler)
-
-
 def _print_for_people(report: dict[str, Any]) -> None:
     runs = {side: report[side] for side in ("stock", "fiar") if report[side]}
     gains = {
         ("fiar", gain["concurrency"]): f"{gain['speedup']:.2f}x, {gain['verdict']}"
         for gain in report["gains"]
     }
-    rows = [
-        [
-            row["concurrency"],
-            side,
-            f"{row['tokens_per_s']:.1f}",
-            f"{row['spread']:.1%}",
-            f"{row['tpot_ms']:.2f}",
-            _figure(row["acceptance_length"], ".2f"),
-            gains.get((side, row["concurrency"]), ""),
-        ]
-        for side, run in runs.items()
-        for row in run["rows"]
-    ]
+    loads, servers = [], []
+    for side, run in runs.items():
+        kv_cache, share = _figure(run["kv_cache_tokens"], "d"), _figure(run["fiar_share"], ".1%")
+        servers.append([side, f"{run['startup_s']:.1f}", kv_cache, share])
+        for row in run["rows"]:
+            figures = (_figure(row[key], spec) for key, spec in _FORMATS.items())
+            against_stock = gains.get((side, row["concurrency"]), "")
+            loads.append([row["concurrency"], side, *figures, against_stock])
     print_table(
         ["concurrency", "server", "tokens/s", "spread", "TPOT (ms)", "acceptance", "against stock"],
-        sorted(rows, key=lambda cells: cells[0]),
+        sorted(loads, key=lambda cells: cells[0]),
     )
     click.echo()
-    print_table(
-        ["server", "start-up (s)", "KV cache (tokens)", "collectives on fiar"],
-        [
-            [
-                side,
-                f"{run['startup_s']:.1f}",
-                _figure(run["kv_cache_tokens"], "d"),
-                _figure(run["fiar_share"], ".1%"),
-            ]
-            for side, run in runs.items()
-        ],
-    )
+    print_table(["server", "start-up (s)", "KV cache (tokens)", "collectives on fiar"], servers)
     click.echo(f"\n{_OUTPUTS[report['outputs_agree']]}\n{_VERDICTS[report['verdict']]}")
     paragraph(f"The logs and compare.json are in {report['folder']}")
 

@@ -1,5 +1,6 @@
 """`fiar doctor`: what each rank has, and which backends it can use."""
 
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -8,7 +9,7 @@ import click
 from fiar.capacity import BACKEND_NAMES
 from fiar.errors import name_ranks
 from fiar.tools.options import ListCommand, json_option, rank_options
-from fiar.tools.output import print_json, print_table, printable
+from fiar.tools.output import ONE_RANK_NOTE, print_json, print_table, printable
 
 _TITLES = {"flashinfer": "FlashInfer", "vllm": "vLLM", "cxx": "C++"}
 
@@ -24,15 +25,12 @@ _TITLES = {"flashinfer": "FlashInfer", "vllm": "vLLM", "cxx": "C++"}
     "backends",
     type=click.Choice(BACKEND_NAMES, case_sensitive=False),
     multiple=True,
+    default=BACKEND_NAMES,
     help="Try only these. FlashInfer's can take minutes to compile.  [default: all]",
 )
 @json_option
 def command(
-    nproc: int | None,
-    device: str | None,
-    timeout_s: float,
-    backends: tuple[str, ...],
-    as_json: bool,
+    nproc: int | None, device: str | None, timeout_s: float, backends: Sequence[str], as_json: bool
 ) -> None:
     """Show each rank's hardware and versions, and set up each backend to see if it works.
 
@@ -41,9 +39,7 @@ def command(
     from fiar.tools.check.doctor import diagnose
     from fiar.tools.ranks import run_on_ranks
 
-    job = partial(
-        diagnose, backends=[*dict.fromkeys(backends or BACKEND_NAMES)], timeout_s=timeout_s
-    )
+    job = partial(diagnose, backends=[*dict.fromkeys(backends)], timeout_s=timeout_s)
     report, should_print = run_on_ranks(job, nproc, device, timeout_s)
     if should_print:
         (print_json if as_json else _print_for_people)(report)
@@ -84,7 +80,7 @@ def _print_for_people(report: dict[str, Any]) -> None:
         proviso = " unless its timing finds a faster one" * is_timed
         click.echo(f"\nbackend='auto' picks {report['auto']}{proviso}.")
     if len(ranks) == 1:
-        click.echo("This was one rank alone. Give --nproc, or run this under a launcher.")
+        click.echo(ONE_RANK_NOTE)
 
 
 def _gpu_cells(gpu: dict[str, Any] | None) -> list[str]:

@@ -13,7 +13,7 @@ from fiar.capacity.units import MIB
 from fiar.errors import UsageError
 from fiar.files import read_file
 from fiar.tools.bench_table import title
-from fiar.tools.options import PLOT_FILE, hidden_option, rank_options, require_drawable
+from fiar.tools.options import PLOT_FILE, SECONDS, hidden_option, rank_options, require_drawable
 from fiar.tools.output import ONE_RANK_NOTE, print_table, printable
 
 _SOLO_TOKENS = (*DEFAULT_TOKENS, 1024, 2048)
@@ -33,19 +33,18 @@ _SIGNS_OF_DAMAGE = ValueError, LookupError, TypeError, AttributeError, OverflowE
 @click.option(
     "--soak",
     "soak_s",
-    type=click.FloatRange(0, 1e6),
+    type=SECONDS,
     default=20,
     show_default=True,
     help="Seconds of mixed calls with random delays, for each backend.",
 )
 @click.option(
-    "--solo", is_flag=True, help="For one GPU: time it as one of 8 ranks, without the wire."
+    "--solo",
+    is_flag=True,
+    help="For one GPU, Hopper or later: the times of `bench --method solo --pdl`. "
+    "The GPU backends take two ranks, so they are listed as not usable.",
 )
-@click.option(
-    "--plot",
-    type=PLOT_FILE,
-    help="Also draw the times, as .png, .svg or .pdf.",
-)
+@click.option("--plot", type=PLOT_FILE, help="Draw the times. Each host needs the plot extra.")
 @click.option("--redraw", is_flag=True, help="Run nothing: draw --plot from FILE as it is.")
 def command(
     path: Path,
@@ -83,7 +82,7 @@ def command(
     )
     report, should_print = run_on_ranks(job, nproc, device, timeout_s)
     if should_print:
-        rows = [_summary(report, each) for each in report["doctor"]["backends"]]
+        rows = [_summary(report, verdict) for verdict in report["doctor"]["backends"]]
         print_table(["backend", "result"], rows)
         wrong = [row["wrong"] for row in report["bench"]["rows"]]
         click.echo(f"The bench found {sum(wrong)} wrong in {len(wrong)} timed rows.")

@@ -21,7 +21,7 @@ class Load:
     repeats: int
     input_tokens: int
     output_tokens: int
-    client_arguments: tuple[str, ...] = ()  # these come last, and so outrank fiar's
+    client_arguments: list[str]  # these come last, and so outrank fiar's
 
 
 class Sample(NamedTuple):

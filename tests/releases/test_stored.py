@@ -1,10 +1,12 @@
 """What a release stored still opens, and today's report has all of its keys."""
 
 import json
+from dataclasses import asdict
 
 import pytest
 
 import fiar
+from fiar.capacity.profile import load_profile
 from tests.releases import RELEASES
 from tests.support.forks import run_fiar
 from tests.support.ranks import run_threads
@@ -21,14 +23,17 @@ def key_paths(value, path=""):
 
 
 @each_release
-def test_its_profile_still_chooses_the_backend(release):
+def test_its_profile_opens_whole_and_chooses_the_backend(release):
     path = release / "profile.json"
+    stored, profile = json.loads(path.read_text()), load_profile(path)
+    assert profile.topology == stored["topology"]
+    assert list(map(asdict, profile.tunings)) == stored["tunings"]
 
     def rank(group):
         with fiar.AllReduce(group, [fiar.Demand(64, 8)], device="cpu", profile=path) as ar:
             return ar.backend
 
-    assert run_threads(2, rank) == [json.loads(path.read_text())["tunings"][0]["backend"]] * 2
+    assert run_threads(2, rank) == [stored["tunings"][0]["backend"]] * 2
 
 
 def test_a_reader_of_any_releases_report_can_read_todays(tmp_path):

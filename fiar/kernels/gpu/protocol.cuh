@@ -23,7 +23,8 @@
 //
 // Progress. Pushes never wait, and a sum waits only for pushes, so the waits form no cycle. A block
 // sends, sums and receives its own vectors only, so it waits for none but its counterparts on other
-// ranks. A GPU starts blocks in order, so a grid that shares it with another kernel still advances.
+// ranks. A grid that shares the GPU with another kernel therefore advances, if blocks start in order,
+// which is assumed. Clusters start only where one fits, so a call can wait behind half a GPU's work.
 //
 // A GEMM may make the send half of a call, from its epilogue (gemm/send.cuh). It pushes only once
 // the kernel before it has ended, so all of the above holds: it has the same epoch, buffer and slots,
@@ -38,6 +39,14 @@
 // If tags differ, every rank holds one that is not its own, so on each a wait grows long. That wait
 // finds the whole set, which is the same everywhere, and fails its rank. So no rank gets past the
 // first call that differs. Its outputs may hold mixed sums, but the failure is in Status before it ends.
+//
+// Memory model, with the PTX ISA's sections. A push reaches a poll at another address of the same
+// memory, with no proxy fence, since both are strong at system scope (8.6.1). A vector is four
+// unordered words (8.2.4). st.async releases a cluster's sums at cluster scope, and the wait acquires
+// there. Stream order or griddepcontrol.wait shows the epoch and the clears to the next launch.
+// ASSUMED: that a clear lands after the multicast store that it erases, and before a peer's push two
+// calls on. The model wants a proxy fence and system-scope fences there. Like FlashInfer's Lamport
+// kernels, this relies on a rank's L2 ordering all access to its buffer. `fiar report` soaks it.
 #pragma once
 
 #include "call.h"

@@ -1,0 +1,1 @@
+fiar doctor --nproc 2

@@ -9,9 +9,8 @@ from typing import TYPE_CHECKING, Any
 from fiar.attention.padding import Batch, Dispatcher
 
 if TYPE_CHECKING:
-    from fiar.attention.fence import Fence
     from fiar.attention.padded_rows import fill_padded_rows
-    from fiar.attention.staging import guard_staging
+    from fiar.attention.staging import Fence, guard_staging
     from fiar.attention.workspaces import Workspaces, get_workspaces
 
 __all__ = [
@@ -25,7 +24,7 @@ __all__ = [
 ]
 
 _NEEDS_TORCH = {
-    "Fence": "fence",
+    "Fence": "staging",
     "Workspaces": "workspaces",
     "fill_padded_rows": "padded_rows",
     "get_workspaces": "workspaces",

@@ -29,6 +29,12 @@ def fill_padded_rows(
 
     A padded request is empty: it has no query, no keys and the null block. A padded token has no
     slot in the KV cache. Nothing is allocated or waited for. Rows past the batch are left alone.
+
+    Arguments, each int32 or int64, with at least these rows of the padded batch:
+        query_start_loc, kv_indptr: [requests + 1].
+        seq_lens, kv_last_page_len: [requests].
+        block_table: [requests, blocks].
+        slot_mapping: [tokens].
     """
     if not isinstance(batch, Batch):
         raise UsageError(f"batch must be a Batch from Dispatcher.dispatch, not {batch!r:.60}")

@@ -37,7 +37,7 @@ class Dispatcher:
     """The padding of one forward pass. The arguments are vLLM's settings of the same names.
 
     `role` names the pass: "target"; a drafter's first pass ("eagle", also for MTP; "standalone";
-    "dflash"; "dspark"); or "draft_step", the later passes of one token a request. `query_len` is
+    "dflash"; "dspark"); or "draft_step", the later passes of one token per request. `query_len` is
     then the rows that a request has in it. Sizes that are not given are vLLM's defaults for the
     GPU's compute `capability`. `capture_sizes` is `cudagraph_capture_sizes`; 0.35 also takes
     `prefill_token_sizes` and `decode_request_sizes` in its place.

@@ -113,10 +113,10 @@ class Implementations:
             limits_bytes: dict[str, int | None] = {f"fiar-{name}": None}
             if each_strategy and name != "collective":
                 limits_bytes = {f"fiar-{name}-oneshot": MAX_BYTES, f"fiar-{name}-twoshot": 0}
-            if opened := self._open(name, f"fiar-{name}", *limits_bytes.values()):
-                self.own |= dict(zip(limits_bytes, opened, strict=True))
+            with self._or_skipped(f"fiar-{name}"):
+                self.own |= {key: self._open(name, limit) for key, limit in limits_bytes.items()}
         if "fiar-collective" not in self.own and (each_strategy or not self.own):
-            self.own["fiar-collective"] = self._create("collective")
+            self.own["fiar-collective"] = self._open("collective")
         self._baselines = collective.on_ranks(run)
         if not each_strategy:
             self._add_kernels()
@@ -150,9 +150,8 @@ class Implementations:
             if own_name in run.skipped:
                 run.skipped[name] = run.skipped[own_name]
                 continue
-            for ar in (
-                [self.own[own_name]] if own_name in self.own else self._open(backend, name, None)
-            ):
+            with self._or_skipped(name):
+                ar = self.own.get(own_name) or self._open(backend)
                 self._baselines[name] = partial(flashinfer.bind, name, ar, self._sweep.pdl)
         topologies = run.gather(read_topology(run.device, store_group.timeout_s))
         settings = next(iter(self.own.values()))._settings
@@ -174,36 +173,31 @@ class Implementations:
         except StepFailed as error:
             self._run.skipped[name] = str(error)
 
-    def _open(self, backend: str, name: str, *oneshot_limits_bytes: int | None) -> list[AllReduce]:
-        """One for each limit. If it cannot run there are none, and `name` is skipped."""
+    def _open(self, backend: str, oneshot_limit_bytes: int | None = None) -> AllReduce:
+        """Raises StepFailed if the benchmark can go on without it."""
+        run, sweep = self._run, self._sweep
         if reason := why_not_after(self._failed, backend):
-            self._run.skipped[name] = reason
-            return []
+            raise StepFailed(reason)
+        max_tokens = max(sweep.tokens) * (run.ranks if self._is_half else 1)
         try:
-            return [self._create(backend, limit_bytes) for limit_bytes in oneshot_limits_bytes]
+            ar = AllReduce(
+                run.group,
+                [Demand(hidden, max_tokens, sweep.dtype) for hidden in sweep.hidden],
+                device=run.device,
+                backend=backend,
+                timeout_s=sweep.timeout_s,
+                cutoff_bytes=MAX_BYTES,
+                oneshot_limit_bytes=oneshot_limit_bytes,
+                pdl=sweep.pdl,
+                release_early=sweep.pdl,
+            )
         except SetupError as error:
             failure = error.__cause__
-            if backend == self._sweep.backend or not isinstance(failure, StepFailed):
+            if backend == sweep.backend or not isinstance(failure, StepFailed):
                 raise
             if failure.purpose.startswith(SELF_TEST):
                 self._failed = self._failed or backend
-            self._run.skipped[name] = str(error)
-            return []
-
-    def _create(self, backend: str, oneshot_limit_bytes: int | None = None) -> AllReduce:
-        run, sweep = self._run, self._sweep
-        max_tokens = max(sweep.tokens) * (run.ranks if self._is_half else 1)
-        ar = AllReduce(
-            run.group,
-            [Demand(hidden, max_tokens, sweep.dtype) for hidden in sweep.hidden],
-            device=run.device,
-            backend=backend,
-            timeout_s=sweep.timeout_s,
-            cutoff_bytes=MAX_BYTES,
-            oneshot_limit_bytes=oneshot_limit_bytes,
-            pdl=sweep.pdl,
-            release_early=sweep.pdl,
-        )
+            raise StepFailed(str(error)) from error
         return run.stack.enter_context(ar)
 
 

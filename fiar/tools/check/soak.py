@@ -48,7 +48,10 @@ def run_soak(
     open_allreduce = partial(
         AllReduce,
         group,
-        [Demand(width, max(_NORM_TOKENS), torch.bfloat16) for width in (hidden, _NARROW)],
+        [
+            Demand(hidden_size, max(_NORM_TOKENS), torch.bfloat16)
+            for hidden_size in (hidden, _NARROW)
+        ],
         device=device,
         backend=backend,
         max_workspace_bytes=max_workspace_bytes,
@@ -93,9 +96,11 @@ def run_soak(
 
 
 def _make_cases(store_group: StoreGroup, hidden: int, device: torch.device) -> list[PatternCase]:
-    width = _NARROW if hidden % _WIDEST_BLOCK else hidden
+    hidden_size = _NARROW if hidden % _WIDEST_BLOCK else hidden
     plans = [("norm", shape) for shape in product(_NORM_TOKENS, (hidden, _NARROW))]
-    plans += [(name, (tokens, width)) for name in pattern_names() for tokens in _PATTERN_TOKENS]
+    plans += [
+        (name, (tokens, hidden_size)) for name in pattern_names() for tokens in _PATTERN_TOKENS
+    ]
     return [
         PatternCase.random(
             name, store_group.size, store_group.rank, Shape(size, torch.bfloat16), device, seed

@@ -101,7 +101,7 @@ def command(
                 )
             return min(layout.buffer_bytes(allocation), layout.max_request_bytes)
         shapes = [created_for] if created_for else product([max_tokens or 0], hidden)
-        demands = [Demand(width, tokens, dtype) for tokens, width in shapes]
+        demands = [Demand(hidden_size, tokens, dtype) for tokens, hidden_size in shapes]
         plan = plan_workspace(_stock(layout) if created_for else layout, demands, cutoff_bytes=None)
         if plan.capped:
             raise UsageError(f"{max(demands)} needs more than {limit}")
@@ -115,7 +115,7 @@ def command(
         layout = LAYOUTS[backend](world_size, **settings)
         capacity = Capacity(layout, workspace_buffer_bytes(layout))
         owners = capacity if max_tokens else replace(capacity, layout=_stock(layout))
-        rows += [_describe(capacity, owners, width, dtype) for width in hidden]
+        rows += [_describe(capacity, owners, hidden_size, dtype) for hidden_size in hidden]
     if as_json:
         print_json(rows)
     elif as_csv:

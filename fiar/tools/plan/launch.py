@@ -29,7 +29,7 @@ _PROGRAMS = {
     "Ollama": r"ollama serve",
 }
 _OTHER_ACCELERATOR = re.compile(
-    r"(?:^\S*?|\s--device[ =])\b(rocm|ascend|gaudi|neuron|tpu|npu|xpu|hpu)\b"
+    r"(?:^\S*?|\s--(?:device|quantization)[ =])\b(rocm|ascend|gaudi|neuron|tpu|npu|xpu|hpu)\b"
 )
 _ASSIGNMENT = re.compile(r"(?s)(?:--env=)?([A-Za-z_]\w*)=(.*)")
 _ONLY_MENTION = ("echo", "printf", "grep", "pgrep", "pkill", "man", "which")
@@ -45,9 +45,9 @@ _SLURM_VARIABLES = {
     "-N|--nodes": ("SLURM_NNODES", "SLURM_JOB_NUM_NODES"),
     "--gpus-per-node|--gres": ("SLURM_GPUS_PER_NODE", "SLURM_GPUS_ON_NODE"),
 }
-# What web pages and word processors make of a command, and what mends it.
+# What web pages and word processors make of a command, and what fixes it.
 _TYPOGRAPHY = str.maketrans("\u2018\u2019\u201c\u201d\xa0", "''\"\" ", "\u200b\ufeff\0\1")
-_MENDS = {
+_FIXES = {
     r"(?m)^ENV +(\w+) +": r"export \1=",  # a Dockerfile's
     r"(?m)^(ENV |ARG |Environment=)": "export ",  # and systemd's
     r"(?m)^ExecStart=": "",
@@ -127,8 +127,8 @@ class _Launcher(Shell):
         for option, names in _SLURM_VARIABLES.items():
             if given := re.search(rf"(?m)^#SBATCH +(?:{option})[= ]*(?:\S*:)?(\d+)\s", text):
                 self.variables |= dict.fromkeys(names, (given[1],))
-        for pattern, mended in _MENDS.items():
-            text = re.sub(pattern, mended, text)
+        for pattern, fixed in _FIXES.items():
+            text = re.sub(pattern, fixed, text)
         script = parse(_PLACEHOLDER.sub(lambda found: unknown(found[0]), text))
         self.variables["@"] = tuple(arguments)
         self.run([script])
@@ -141,7 +141,7 @@ class _Launcher(Shell):
             return None
 
     def start(self, words: list[str], stdin: str = "") -> None:
-        """Wrappers such as env, sudo and srun are passed over, but for what they set."""
+        """Wrappers such as env, sudo and srun are skipped, except for what they set."""
         takes_a_script, runs_a_script = False, False
         for index, word in enumerate(takewhile(lambda word: word not in _ONLY_MENTION, words)):
             self.reading.spend(len(words))

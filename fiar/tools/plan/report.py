@@ -183,7 +183,7 @@ class Report:
         if nodes > 1 and not self._gpu.has_fabric:
             self.values["share"] = "none"
             self._disable(f"no backend starts unless NVLink joins the group's {nodes} hosts")
-        if other_traffic:
+        elif other_traffic:
             self.notes.append(
                 f"How much fiar takes is unknown: with {' and '.join(other_traffic)}, a model may "
                 "use other collectives in place of the all-reduce. The routes are for what remains."
@@ -265,12 +265,12 @@ class Report:
             candidates[0],
             candidates=candidates,
             total_allocation_bytes=min(total_bytes, cap_bytes or total_bytes),
-            demands=[_demand(caller, router) for caller in deployment.callers()],
+            demands=[_demand(caller, self.capacity, router) for caller in deployment.callers()],
         )
         return True
 
 
-def _demand(caller: Caller, router: Router) -> dict[str, Any]:
+def _demand(caller: Caller, capacity: Capacity, router: Router) -> dict[str, Any]:
     demand = caller.demand
     reach = min(demand.max_tokens, caller.max_tokens)
     routes = [
@@ -289,6 +289,6 @@ def _demand(caller: Caller, router: Router) -> dict[str, Any]:
         "dtype": demand.dtype,
         "decode_tokens": list(caller.decode_tokens),
         "graph_tokens": list(caller.graph_tokens),
-        "usable_tokens": router.capacity.usable_tokens(demand.hidden, demand.dtype),
+        "usable_tokens": capacity.usable_tokens(demand.hidden, demand.dtype),
         "routes": routes,
     }

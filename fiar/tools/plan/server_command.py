@@ -51,12 +51,12 @@ class ServerCommand:
 
     def load_config(self, model: str, revision: str | None = None, folder: str = "") -> ModelConfig:
         """The server's Hugging Face cache is used, but not its HF_ENDPOINT, which gets a token."""
-        home = self.variables.get("HF_HOME") or (self.mounts and "/root/.cache/huggingface")
+        home = self.variables.get("HF_HOME") or ("/root/.cache/huggingface" if self.mounts else "")
         cache = self.variables.get("HF_HUB_CACHE") or (home and f"{home}/hub")
-        cache = os.path.expanduser(self.host_path(cache)) if cache else None
+        cache = cache and os.path.expanduser(self.host_path(cache))
         path = require_known("the model", self.host_path(model))
         try:
-            return load_config(path, revision, cache, folder)
+            return load_config(path, revision, cache or None, folder)
         except UsageError as error:
             if error.remedy or not self.arguments or os.path.lexists(path):
                 raise

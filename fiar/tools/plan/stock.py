@@ -37,7 +37,7 @@ class Start:
 
     order: Order
     made_for: CreatedFor
-    eager_tokens: int  # the eager path's limit, which it works out once, at the first width
+    eager_tokens: int  # the eager path's limit, which it works out once, for the first caller
 
 
 @dataclass(frozen=True)
@@ -120,7 +120,7 @@ class StockVllm:
         return self.deployment.tokens_within(size_bytes or 0, hidden)
 
     def _config_hidden(self, caller: Caller) -> int:
-        """Only a standalone drafter is compiled under a config with its own width."""
+        """Only a standalone drafter is compiled under a config with its own hidden size."""
         has_own = caller.source == "drafter" and self.deployment.method == STANDALONE
         return caller.hidden if has_own else self.deployment.target.hidden
 

@@ -176,7 +176,7 @@ class VllmServer:
             limits=self._limits(),
             max_num_seqs=requests,
             max_num_batched_tokens=tokens,
-            drafter=drafter and self._widths(drafter),
+            drafter=self._widths(drafter) if drafter else None,
             method=self.speculation.method,
             num_speculative_tokens=self.speculation.tokens,
             graphs=self._graphs(requests, tokens),

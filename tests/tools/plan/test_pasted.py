@@ -189,6 +189,7 @@ def test_a_bad_yaml_file_is_refused(cli, m, text):
         ("vllm bench serve --model ./m", "starts no server"),
         ("docker run rocm/vllm:1 vllm serve ./m -tp 8", "vLLM for rocm"),
         ("sglang serve --model-path ./m --device npu --tp 8", "NVIDIA GPUs only"),
+        ("vllm serve ./m -tp 8 --quantization ascend", "vLLM for ascend"),
         ("# nothing", "starts no server"),
         ("vllm serve -tp 8 --port 1", "no model is named"),
         ("vllm serve $(touch ran) -tp 8", "$(touch ran), which cannot be known"),

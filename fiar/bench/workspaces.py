@@ -110,7 +110,7 @@ class FiarSolo(SoloWorkspaces):
         tags = torch.tensor(tag * (ranks - 1), dtype=torch.int32, device=device).view(torch.uint8)
         self._control = torch.zeros_like(self._memory[0, 2 * size :])  # back to the first buffer
         self._control[load_launcher().tags_offset_bytes() + 4 * len(tag) :][: len(tags)] = tags
-        self.launches = []
+        self.launchers: list[CudaLauncher] = []
         *spaces, scratch = (row.data_ptr() for row in self._memory)
         for own in spaces:
             mapping = Mapping(0, [own] + [scratch] * (ranks - 1), own if multicast else 0, size)
@@ -122,7 +122,8 @@ class FiarSolo(SoloWorkspaces):
                 release_early=pdl,
                 simulated_wire_ns=simulated_wire_ns,
             )
-            self.launches.append(bind_call(launcher, pattern, strategy))
+            self.launchers.append(launcher)
+        self.launches = [bind_call(launcher, pattern, strategy) for launcher in self.launchers]
 
     def refill(self) -> None:
         self._memory[:-1, 2 * self.buffer_bytes :] = self._control

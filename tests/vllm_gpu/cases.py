@@ -17,9 +17,6 @@ REQUESTS = [
     (random.Random(prompt).choices(range(models.VOCABULARY), k=prompt), answer)
     for prompt, answer in _LENGTHS
 ]
-# As shares of a step's largest logit. FP8 turns a difference of one bf16 rounding into one of its
-# own wherever a value lies near a boundary.
-BF16_TOLERANCE, FP8_TOLERANCE = 8 * 2**-8, 2 * 2**-4
 
 
 @dataclass(frozen=True)
@@ -30,7 +27,7 @@ class Case:
     hidden: int
     drafter_hidden: int | None = None
     patterns: tuple[str, ...] = ("norm",)  # fiar must serve these at each width
-    tolerance: float = BF16_TOLERANCE
+    weights: str = "bf16"
     fusion_limit_mib: float | None = None
     linear_backend: str = "torch"
     passes_off: tuple[str, ...] = ()
@@ -38,7 +35,7 @@ class Case:
 
     @property
     def widths(self):
-        return [each for each in (self.hidden, self.drafter_hidden) if each]
+        return [width for width in (self.hidden, self.drafter_hidden) if width]
 
     def save_models(self, folder):
         target = self.make_target(self.hidden)
@@ -86,7 +83,8 @@ class Case:
                 "enable_flashinfer_autotune": False,
             },
             "compilation_config": {
-                "cudagraph_capture_sizes": [1, 4, 16, 32],
+                "prefill_cudagraph_capture_token_sizes": [16, 32],
+                "decode_cudagraph_capture_request_sizes": [1, 4],
                 "pass_config": passes,
                 "inductor_compile_config": {
                     "combo_kernels": False,
@@ -113,16 +111,16 @@ CASES = {
             fusion_limit_mib=0.25,
             stalls=True,
         ),
-        Case("moe-fp8", 2, models.qwen3_moe_fp8, 2048, None, ("norm", "fp8"), FP8_TOLERANCE),
+        Case("moe-fp8", 2, models.qwen3_moe_fp8, 2048, None, ("norm", "fp8"), "fp8"),
         Case("speculative", 8, models.qwen3, 4096, drafter_hidden=7168),
         # The quantiser is a custom op here. Stock runs it apart from the norm, whose rounding it
         # then sees, as fiar's does. torch's block GEMM cannot be compiled for every batch size.
         Case(
-            *("block-fp8", 2, models.qwen3_block_fp8, 2048, None, ("fp8-group",), FP8_TOLERANCE),
+            *("block-fp8", 2, models.qwen3_block_fp8, 2048, None, ("fp8-group",), "fp8"),
             linear_backend="triton",
             passes_off=("fuse_norm_quant", "fuse_act_quant"),
         ),
         # Here it is written out in torch.
-        Case("token-fp8", 2, models.qwen3_token_fp8, 2048, None, ("fp8-token",), FP8_TOLERANCE),
+        Case("token-fp8", 2, models.qwen3_token_fp8, 2048, None, ("fp8-token",), "fp8"),
     )
 }

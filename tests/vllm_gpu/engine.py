@@ -18,17 +18,17 @@ _ENVIRONMENT = {
     "DO_NOT_TRACK": "1",
     "HF_HUB_OFFLINE": "1",
     "VLLM_HOST_IP": "127.0.0.1",
-    "VLLM_LOOPBACK_IP": "127.0.0.1",
     "GLOO_SOCKET_IFNAME": "lo",
     "NCCL_SOCKET_IFNAME": "lo",
     "NCCL_IB_DISABLE": "1",
     "VLLM_ALLREDUCE_USE_SYMM_MEM": "0",  # it needs a GPU a rank
     "VLLM_USE_FLASHINFER_SAMPLER": "0",
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # one process fewer, and the same batches in each run
-    "VLLM_WORKER_MULTIPROC_METHOD": "spawn",
     "OMP_NUM_THREADS": "1",
     "PYTHONUNBUFFERED": "1",
 }
+# fiar's gathers and GEMMs run by default only where they are timed faster, as they may not be here.
+_FIAR = {"FIAR_VLLM": "1", "FIAR_BACKEND": "cuda", "FIAR_GEMM": "always"}
 _STOCK = {"FIAR_VLLM": "0", "VLLM_ALLREDUCE_USE_FLASHINFER": "0"}
 
 
@@ -44,7 +44,7 @@ class Engine:
         self._log, self._result = folder / f"{name}.log", folder / f"{name}.json"
         self._result.unlink(missing_ok=True)
         arguments = json.dumps(case.arguments(models_folder, stock))
-        variables = _ENVIRONMENT | (_STOCK if stock else {"FIAR_VLLM": "1"})
+        variables = _ENVIRONMENT | (_STOCK if stock else _FIAR)
         variables["VLLM_CACHE_ROOT"] = str(models_folder.with_name(name))  # empty, so it compiles
         flags = ["--stall"] if case.stalls and not stock else []
         with self._log.open("w") as log:
@@ -82,7 +82,7 @@ def _serve(arguments, result_file, stalls):
     health_before = has_fiar and llm.collective_rpc("fiar_health")
     llm.collective_rpc("start_trace")
     answers = _generate(llm)
-    counters = {each.name: getattr(each, "value", None) for each in llm.get_metrics()}
+    counters = {metric.name: getattr(metric, "value", None) for metric in llm.get_metrics()}
     result = {
         "answers": answers,
         "drafted": counters.get("vllm:spec_decode_num_draft_tokens", 0),

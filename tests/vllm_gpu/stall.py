@@ -14,8 +14,8 @@ from tests.vllm_gpu.cases import REQUESTS
 LATE_RANK = 1
 GOOD_STEPS = 3  # the prefill and two decode steps
 DEADLINE_S = 3
-# The step cannot return while NCCL waits for the late rank's logits. That rank wakes before fiar
-# ends the other, so the failed step's tokens do reach the host, where the guard must stop them.
+# The late rank wakes before fiar ends the other. So the failed step's tokens reach the host even if
+# NCCL gathers its logits, and the guard must stop them there.
 STALL_S = 8
 
 

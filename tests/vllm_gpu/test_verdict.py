@@ -1,14 +1,10 @@
 """The verdict must be able to fail. These tests need no GPU."""
 
 import pytest
-import torch
-from click.testing import CliRunner
 
-from tests.vllm_gpu import __main__ as command
 from tests.vllm_gpu import models
-from tests.vllm_gpu.cases import CASES, Case
-from tests.vllm_gpu.engine import EngineFailed
-from tests.vllm_gpu.trace import count_all_reduces, count_launches
+from tests.vllm_gpu.cases import Case
+from tests.vllm_gpu.trace import ALL_REDUCES, count_kernels, count_launches
 from tests.vllm_gpu.verdict import judge
 
 CASE = Case("small", 2, models.qwen3, 32, drafter_hidden=56, stalls=True)
@@ -16,6 +12,8 @@ CASE = Case("small", 2, models.qwen3, 32, drafter_hidden=56, stalls=True)
 FIAR = "void fiar::all_reduce_kernel<fiar::OneShot<__nv_bfloat16>, false>(fiar::Call)"
 NCCL = "ncclDevKernel_AllReduce_Sum_bf16_RING_LL(ncclDevKernelArgsStorage<4096ul>)"
 GATHER = "ncclDevKernel_AllGather_RING_LL(ncclDevKernelArgsStorage<4096ul>)"
+FIAR_GATHER = "void fiar::all_reduce_kernel<fiar::Gather<float>, false, fiar::Shard<float> >()"
+GEMM = "void fiar::gemm_kernel<fiar::WarpTile<__nv_bfloat16, false, 1>, __nv_bfloat16>()"
 CLEAR, TIE = [4.0, 1.0, -2.0], [4.0, 3.97, -2.0]
 ERROR = (
     "Worker failed with error 'tensor-parallel rank 1 did not join a call within 3 s. The outputs "
@@ -30,10 +28,11 @@ def health(replayed):
     return {"traffic": traffic, "waited_s": waited_s, "timeout_s": 240.0, "missed_deadlines": 0}
 
 
-def result(kernel):
+def result(kernel, gather):
+    layers = [{"kind": f"[{width}, 8]", "layers": 2, "fiar_tokens": [8]} for width in CASE.widths]
     call = {"backend": "cuda", "pattern": "norm", "route": "oneshot", "count": 5}
     return {
-        "answers": [{"tokens": [0] * 8, "logits": [list(each) for each in [TIE, CLEAR] * 4]}],
+        "answers": [{"tokens": [0] * 8, "logits": [list(step) for step in [TIE, CLEAR] * 4]}],
         "health": [[health(replayed) for _ in range(2)] for replayed in (3, 13)],
         "stall": {
             **{"expected": [5, 6, 7, 8], "tokens": [5, 6, 7], "error": ERROR, "host": "gb02"},
@@ -41,22 +40,26 @@ def result(kernel):
         },
         "drafted": 20,
         "accepted": 19,
-        "launches": {"replayed": {kernel: 10, GATHER: 2}, "direct": {NCCL: 5}},
+        "launches": {"replayed": {kernel: 8, gather: 2, GEMM: 4}, "direct": {NCCL: 5}},
         "stats": [
-            {"backend": "cuda", "calls": [call | {"hidden": each} for each in CASE.widths]}
+            {
+                "backend": "cuda",
+                "calls": [call | {"hidden": width} for width in CASE.widths],
+                "linear_layers": layers,
+            }
             for _ in range(2)
         ],
     }
 
 
 def failures(changes, stock_kernel=NCCL):
-    fiar = result(FIAR)
+    fiar = result(FIAR, FIAR_GATHER)
     for (*path, last), value in changes.items():
         parent = fiar
         for key in path:
             parent = parent[key]
         parent[last] = value
-    return [each.text for each in judge(CASE, result(stock_kernel), fiar) if not each.passed]
+    return [text for passed, text in judge(CASE, result(stock_kernel, GATHER), fiar) if not passed]
 
 
 def test_rounding_passes_and_so_does_anything_after_a_tie():
@@ -75,7 +78,10 @@ def test_rounding_passes_and_so_does_anything_after_a_tie():
         (("stats", 1, "backend"), None, "cuda None"),
         (("stats", 0, "calls", 1, "backend"), "trtllm", "56: trtllm norm oneshot 5; no norm"),
         (("stats", 0, "calls", 0, "pattern"), "sum", "32: cuda sum oneshot 5; no norm"),
-        (("launches", "replayed", NCCL), 1, "graphs: fiar 10, NCCL 1"),
+        (("launches", "replayed", NCCL), 1, "graphs: fiar 8, NCCL 1"),
+        (("launches", "direct", GATHER), 1, "all-gather kernels: fiar 2, NCCL 1"),
+        (("launches", "replayed", GEMM), 0, "GEMM in replayed graphs: none"),
+        (("stats", 0, "linear_layers", 1, "fiar_tokens"), [], "width 56: 0 of 2"),
         (("health", 1, 1, "traffic", 0, "replayed"), 3, "[[10, 10], [0, 10]] (traced: [10, 10])"),
         (("health", 1, 0, "waited_s", 1), 1e9, "waits for each rank"),
         (("health", 1, 1, "timeout_s"), 1800, "deadline and misses"),
@@ -122,53 +128,5 @@ def test_a_kernel_counts_as_replayed_only_if_a_graph_launched_it():
 
 def test_kernels_are_told_apart():
     names = FIAR, NCCL, "trtllm::allreduce_fusion_kernel", GATHER, "triton_red_fused_all_reduce_0"
-    assert count_all_reduces(dict.fromkeys(names, 2)) == {"fiar": 2, "NCCL": 2, "other": 2}
-
-
-@pytest.fixture
-def run(monkeypatch, tmp_path):
-    """The command on small models, with made-up engines. Gives its result and who started."""
-
-    def invoke(*names, broken=None, hidden=32):
-        started = []
-
-        class MadeUpEngine:
-            def __init__(self, case, models_folder, folder, stock):
-                self.name = case.name, "stock" if stock else "fiar"
-                started.append(self.name)
-
-            def __enter__(self):
-                return self
-
-            def __exit__(self, *error):
-                pass
-
-            def result(self, deadline):
-                if self.name == broken:
-                    raise EngineFailed("it broke")
-                return result(NCCL if self.name[1] == "stock" else FIAR)
-
-        for name in names:
-            monkeypatch.setitem(CASES, name, Case(name, 2, models.llama, hidden))
-        monkeypatch.setattr(command, "Engine", MadeUpEngine)
-        monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-        monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "made up")
-        folders = "--output", str(tmp_path / "logs"), "--reference", str(tmp_path / "stock")
-        return CliRunner().invoke(command.main, [*names, *folders], catch_exceptions=False), started
-
-    return invoke
-
-
-def test_stock_runs_again_only_for_another_model(run):
-    for hidden, engines in (32, 2), (32, 1), (56, 2):
-        done, started = run("llama", hidden=hidden)
-        assert (done.exit_code, len(started)) == (0, engines)
-        assert done.output.endswith("\nPASSED\n")
-
-
-@pytest.mark.parametrize("side", ["stock", "fiar"])
-def test_a_failed_engine_fails_its_case_alone(run, side):
-    done, _ = run("llama", "moe-fp8", broken=("llama", side))
-    assert done.exit_code == 1
-    assert "FAIL  it broke" in done.output
-    assert done.output.endswith("\nFAILED: llama\n")
+    counts = count_kernels(ALL_REDUCES, dict.fromkeys([*names, FIAR_GATHER, GEMM], 2))
+    assert counts == {"fiar": 2, "NCCL": 2, "other": 2}

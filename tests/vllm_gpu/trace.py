@@ -3,18 +3,21 @@
 import re
 from collections import Counter
 
-FIAR = "fiar"
-_OWNERS = {
-    None: r"^triton_",  # Inductor names its kernels after their neighbours in the graph too
-    FIAR: r"\bfiar::",
-    "NCCL": r"^nccl.*AllReduce",
+FIAR, NCCL = "fiar", "NCCL"
+# Whose kernel a name is, for each operation. Inductor names its own after their neighbours too.
+ALL_REDUCES = {
+    None: r"^triton_|\bfiar::Shard\b",
+    FIAR: r"\bfiar::all_reduce_kernel\b",
+    NCCL: r"^nccl.*AllReduce",
     "other": r"(?i)all_?reduce|cross_device_reduce",
 }
+GATHERS = {FIAR: r"\bfiar::Shard\b", NCCL: r"^nccl.*AllGather"}
+GEMMS = {"fp8": r"\bfiar::gemm_kernel<.*fp8_e4m3", "bf16": r"\bfiar::gemm_kernel<"}  # fiar's
 
 
 def count_launches(events):
     """Kernels by name, from a torch profiler trace. Each shares a number with its launch."""
-    replays = {each["args"]["correlation"] for each in events if _launches_graph(each)}
+    replays = {event["args"]["correlation"] for event in events if _launches_graph(event)}
     launches = {"replayed": Counter(), "direct": Counter()}
     for event in events:
         if event.get("cat") == "kernel":
@@ -27,10 +30,10 @@ def _launches_graph(event):
     return event.get("cat") in ("cuda_runtime", "cuda_driver") and "GraphLaunch" in event["name"]
 
 
-def count_all_reduces(launches):
-    """The all-reduces among counts of kernels by name, by whose kernel it is."""
+def count_kernels(forms, *launches):
+    """Sums counts of kernels by name under the key of the first of `forms` that a name matches."""
     counts = Counter()
-    for name, count in launches.items():
-        if owner := next((key for key, form in _OWNERS.items() if re.search(form, name)), None):
-            counts[owner] += count
+    for name, count in sum(map(Counter, launches), Counter()).items():
+        if key := next((key for key, form in forms.items() if re.search(form, name)), None):
+            counts[key] += count
     return counts

@@ -5,9 +5,12 @@ from typing import NamedTuple
 import numpy as np
 
 from tests.vllm_gpu.stall import DEADLINE_S, GOOD_STEPS, LATE_RANK, STALL_S
-from tests.vllm_gpu.trace import FIAR, count_all_reduces
+from tests.vllm_gpu.trace import ALL_REDUCES, FIAR, GATHERS, GEMMS, NCCL, count_kernels
 
 BACKEND = "cuda"
+# As shares of a step's largest logit. FP8 turns a difference of one bf16 rounding into one of its
+# own wherever a value lies near a boundary.
+TOLERANCES = {"bf16": 8 * 2**-8, "fp8": 2 * 2**-4}
 MIN_COMPARED_SHARE = 0.25  # in FP8, random weights tie at about one step in ten
 MIN_ACCEPTED_SHARE = 0.7  # the drafter is the target, widened
 SERVING_TIMEOUT_S = 240  # under vLLM's default of 300
@@ -21,9 +24,11 @@ class Check(NamedTuple):
 
 
 def judge(case, stock, fiar):
-    yield from check_answers(stock["answers"], fiar["answers"], case.tolerance)
+    yield from check_answers(stock["answers"], fiar["answers"], TOLERANCES[case.weights])
     yield from check_calls(fiar["stats"], case)
     yield check_replays(stock["launches"], fiar["launches"])
+    yield check_gathers(stock["launches"], fiar["launches"])
+    yield from check_gemms(fiar["stats"], fiar["launches"], case)
     yield from check_health(*fiar["health"], fiar["launches"])
     if case.drafter_hidden:
         yield Check(
@@ -37,7 +42,7 @@ def judge(case, stock, fiar):
 
 def check_answers(stock, fiar, tolerance):
     """Each answer counts up to its first different token, after which the inputs differ."""
-    lengths = [[len(answer["tokens"]) for answer in each] for each in (stock, fiar)]
+    lengths = [[len(answer["tokens"]) for answer in side] for side in (stock, fiar)]
     if lengths[0] != lengths[1]:
         yield Check(False, f"answer lengths: {lengths[1]} (stock: {lengths[0]})")
         return
@@ -73,18 +78,37 @@ def check_calls(stats, case):
         calls = [call for call in stats[0]["calls"] if call["hidden"] == hidden]
         counts = {"{backend} {pattern} {route}".format(**call): call["count"] for call in calls}
         served = {call["pattern"] for call in calls if call["backend"] == BACKEND}
-        missing = [f"; no {each} on {BACKEND}" for each in case.patterns if each not in served]
+        missing = [f"; no {name} on {BACKEND}" for name in case.patterns if name not in served]
         yield Check(not missing, f"calls at width {hidden}: {_listed(counts)}{''.join(missing)}")
 
 
 def check_replays(stock, fiar):
     """Stock's count shows that the trace does see all-reduces other than fiar's."""
-    replayed, theirs = count_all_reduces(fiar["replayed"]), count_all_reduces(stock["replayed"])
+    replayed, theirs = (count_kernels(ALL_REDUCES, side["replayed"]) for side in (fiar, stock))
     return Check(
-        set(replayed) == {FIAR} and set(theirs) == {"NCCL"},
+        set(replayed) == {FIAR} and set(theirs) == {NCCL},
         f"all-reduce kernels in replayed graphs: {_listed(replayed)} (stock: {_listed(theirs)}); "
-        f"outside graphs: {_listed(count_all_reduces(fiar['direct']))}",
+        f"outside graphs: {_listed(count_kernels(ALL_REDUCES, fiar['direct']))}",
     )
+
+
+def check_gathers(stock, fiar):
+    """These are the logits', of the target and of the drafter."""
+    ours, theirs = (count_kernels(GATHERS, *side.values()) for side in (fiar, stock))
+    return Check(
+        set(ours) == {FIAR} and set(theirs) == {NCCL},
+        f"all-gather kernels: {_listed(ours)} (stock: {_listed(theirs)})",
+    )
+
+
+def check_gemms(stats, launches, case):
+    replayed = count_kernels(GEMMS, launches["replayed"])
+    yield Check(case.weights in replayed, f"fiar's GEMM in replayed graphs: {_listed(replayed)}")
+    for hidden in case.widths:
+        kinds = [kind for kind in stats[0]["linear_layers"] if str(hidden) in kind["kind"]]
+        taken = sum(kind["layers"] for kind in kinds if kind["fiar_tokens"])
+        total = sum(kind["layers"] for kind in kinds)
+        yield Check(taken > 0, f"layers on fiar's GEMM at width {hidden}: {taken} of {total}")
 
 
 def check_health(before, after, launches):
@@ -94,17 +118,20 @@ def check_health(before, after, launches):
         return
 
     def served(health, key):
-        return sum(each[key] for each in health["traffic"] if each["backend"] == BACKEND)
+        return sum(total[key] for total in health["traffic"] if total["backend"] == BACKEND)
 
     pairs = list(zip(before, after, strict=True))
     counted = [[served(b, key) - served(a, key) for key in ("replayed", "calls")] for a, b in pairs]
-    replayed, direct = (count_all_reduces(launches[kind])[FIAR] for kind in ("replayed", "direct"))
+    replayed, direct = (
+        sum(count_kernels(forms, launches[kind])[FIAR] for forms in (ALL_REDUCES, GATHERS))
+        for kind in ("replayed", "direct")
+    )
     traced = [replayed, replayed + direct]
     yield Check(
-        all(each == traced for each in counted),
+        all(counts == traced for counts in counted),
         f"calls counted by rank, replayed and in all: {counted} (traced: {traced})",
     )
-    if not all(each["waited_s"] for each in after):
+    if not all(health["waited_s"] for health in after):
         yield Check(False, "waits: a worker counts none")
         return
     waited_s = np.array([np.subtract(b["waited_s"], a["waited_s"]) for a, b in pairs])
@@ -112,7 +139,7 @@ def check_health(before, after, launches):
         waited_s.min() >= 0 and 0 < waited_s.max() < MAX_WAIT_S,
         f"waits for each rank, over all ranks: {waited_s.sum(0).round(3).tolist()} s",
     )
-    states = {(each["timeout_s"], each["missed_deadlines"]) for each in after}
+    states = {(health["timeout_s"], health["missed_deadlines"]) for health in after}
     yield Check(states == {(SERVING_TIMEOUT_S, 0)}, f"deadline and misses: {sorted(states)}")
 
 

@@ -47,10 +47,8 @@ class FlashInferSolo(SoloWorkspaces):
         self._flags = self._first_flags.repeat(calls, 1)
         *spaces, scratch = (row.data_ptr() for row in self._memory)
         self._tables = torch.tensor([[own] + [scratch] * (ranks - 1) for own in spaces]).to(device)
-        self.launches = [
-            partial(self._launch, self._workspace(index, own), strategy)
-            for index, own in enumerate(spaces)
-        ]
+        self.workspaces = [self._workspace(index, own) for index, own in enumerate(spaces)]
+        self.launches = [partial(self._launch, space, strategy) for space in self.workspaces]
         if not _fuses(pattern):
             self.name += "+torch"
             self.launches = [partial(_run_in_sequence, launch) for launch in self.launches]

@@ -66,6 +66,10 @@ def test_the_selector_makes_the_plan_of_the_first_candidate(
         context = BackendContext(
             None, None, SimpleNamespace(size=4), [SimpleNamespace(gpu=True)], settings, None
         )
-        first = selector.Selector(context, SimpleNamespace(is_worth_timing=False)).select().first
+        first = (
+            selector.Selector(context, SimpleNamespace(is_worth_timing=False, given_fallback=None))
+            .select()
+            .first
+        )
         made = (first.plan.layout.backend, first.plan.buffer_bytes) if first else (None, 0)
         assert (report["backend"], report["buffer_bytes"]) == made, (text, variables)

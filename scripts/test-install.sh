@@ -37,7 +37,7 @@ shows() {
 
 case $extra in
 "")
-    for file in "$checkout"/fiar/py.typed "$checkout"/fiar/kernels/{*.{cc,h},gemm/*,gpu/*.*,gpu/steps/*}; do
+    for file in "$checkout"/fiar/{py.typed,tools/explain/*.toml,kernels/{*.{cc,h},gemm/*,gpu/*.*,gpu/steps/*}}; do
         cmp "$file" venv/lib/python3*/site-packages/"${file#"$checkout"/}"
     done
     shows "1-6, 10-24" fiar capacity --tp 8 --hidden 7168 --created-for 73x512

@@ -1,9 +1,8 @@
 """The job behind `fiar bench`: runs a method, and labels the result with what it can show."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from dataclasses import asdict
-from importlib import metadata
 from typing import Any
 
 import torch
@@ -19,7 +18,7 @@ from fiar.bench.ranks import run_ranks
 from fiar.bench.solo import run_solo
 from fiar.bench.sweep import Sweep
 from fiar.bench.tuning import derive_tunings
-from fiar.bench.versions import installed_versions
+from fiar.bench.versions import installed_versions, package_version
 from fiar.bench.workspaces import require_multicast_stores
 from fiar.distributed.store import StoreGroup
 from fiar.distributed.topology import describe_topology, most_ranks_on_a_gpu, read_topology
@@ -83,9 +82,7 @@ def run_bench(
 
 
 def _versions() -> dict[str, str]:
-    versions = installed_versions()
-    with suppress(metadata.PackageNotFoundError):
-        versions["sglang"] = metadata.version("sglang")
+    versions = installed_versions() | {"sglang": package_version("sglang")}
     if has_nccl():
         versions["nccl"] = ".".join(map(str, torch.cuda.nccl.version()))
     return {name: version for name, version in versions.items() if version}

@@ -20,8 +20,8 @@ def installed_versions() -> dict[str, str | None]:
     return {
         "driver": _driver_version(),
         "torch": str(torch.__version__),
-        "flashinfer": _package_version("flashinfer-python"),
-        "vllm": _package_version("vllm"),
+        "flashinfer": package_version("flashinfer-python"),
+        "vllm": package_version("vllm"),
         "nvcc": _tool_version(lambda: [str(find_cuda_home() / "bin/nvcc")], r"\bV(\d[\d.]+)"),
         "cxx": _tool_version(lambda: shlex.split(find_cxx()), r"\s(\d+\.\d+\.\d+)\s"),
         "fiar": fiar.__version__,
@@ -38,7 +38,7 @@ def _driver_version() -> str | None:
     return None
 
 
-def _package_version(name: str) -> str | None:
+def package_version(name: str) -> str | None:
     with suppress(importlib.metadata.PackageNotFoundError):
         return importlib.metadata.version(name)
     return None

@@ -156,9 +156,9 @@ def command(
     if should_print:
         (print_json if as_json else print_table)(report)
         if plot:
-            from fiar.bench.plot import plot_report
+            from fiar.tools.plots import draw_bench, save
 
-            plot_report(report, title(report), plot)
+            save(draw_bench(report, title(report)), plot)
         if save_profile and is_right:
             _save_profile(report, save_profile)
     if not is_right:

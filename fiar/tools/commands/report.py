@@ -117,6 +117,6 @@ def _redraw(path: Path, plot: Path) -> None:
 
 
 def _draw(bench: dict[str, Any], plot: Path) -> None:
-    from fiar.bench.plot import plot_report
+    from fiar.tools.plots import draw_bench, save
 
-    plot_report(bench, title(bench), plot)
+    save(draw_bench(bench, title(bench)), plot)

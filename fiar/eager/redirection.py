@@ -55,6 +55,7 @@ class Redirection:
         self.ar = ar
         self.left: Counter[str] = Counter()
         self.first_use_warning: str | None = None
+        self.timed_shapes: set[tuple[object, ...]] = set()  # of the GEMMs in compiled graphs
         self.route = functools.lru_cache(_MAX_CACHED_SHAPES)(self._look_up_route)
         self._background = SideStream(ar) if ar.device.type == "cuda" else WorkerThread(ar)
         if not _active:

@@ -22,6 +22,7 @@ from fiar.fusion.nodes import (
     has_shape,
     is_call,
     is_collective,
+    is_mutation,
     other_operand,
     value,
 )
@@ -141,7 +142,7 @@ def _require_no_mutation(match: Match) -> None:
     node = match.path[0]
     while node is not match.norm.result:
         node = node.next
-        if isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable:
+        if is_mutation(node):
             raise Unfusable(f"{describe(node)} changes a tensor between the sum and the norm", node)
     # Once nothing reads the old value later, Inductor writes in place, and outputs may then alias.
     operands = filter(None, (match.residual, match.norm.weight))

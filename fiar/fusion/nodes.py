@@ -34,12 +34,12 @@ class Unfusable(Exception):
 
     def __init__(self, reason: str, node: Node) -> None:
         frames = re.findall(r'File "(.*)", line (\d+)', node.stack_trace or "")
-        topologies = [
+        places = [
             f" ({os.path.basename(path)}:{line})"
             for path, line in frames
             if not path.startswith(_TORCH_FOLDER)
         ]
-        super().__init__(reason + "".join(topologies[-1:]))
+        super().__init__(reason + "".join(places[-1:]))
 
 
 def value(node: Node) -> Any:
@@ -61,6 +61,16 @@ def is_call(node: Any, *targets: Any) -> bool:
 def is_collective(node: Node) -> bool:
     in_namespace = getattr(node.target, "namespace", None) in _COLLECTIVE_NAMESPACES
     return (in_namespace and node.target is not WAIT) or node.target is with_effects
+
+
+def is_mutation(node: Node) -> bool:
+    return isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable
+
+
+def is_stored(node: Node) -> bool:
+    """A dense input of the graph. Inductor may copy any other layout for an operator."""
+    is_input = node.op in ("placeholder", "get_attr") and value(node) is not None
+    return is_input and value(node).is_contiguous()
 
 
 def has_shape(node: Any, shape: Any) -> bool:

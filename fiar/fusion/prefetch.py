@@ -4,7 +4,7 @@ from typing import Any
 
 from torch.fx import Node
 
-from fiar.fusion.nodes import RESHAPES, aten, is_call, is_collective, value
+from fiar.fusion.nodes import RESHAPES, aten, is_call, is_collective, is_stored
 
 # Where each has its two matrices.
 _GEMMS: dict[Any, slice] = {
@@ -34,6 +34,4 @@ def find_next_weight(normed: Node) -> Node | None:
 def _stored(matrix: Any) -> Node | None:
     while is_call(matrix, *_VIEWS):
         matrix = matrix.args[0]
-    # Inductor may copy any other layout for the operator, which would cost more than it saves.
-    is_stored = matrix.op in ("placeholder", "get_attr") and value(matrix) is not None
-    return matrix if is_stored and value(matrix).is_contiguous() else None
+    return matrix if is_stored(matrix) else None

@@ -9,6 +9,7 @@ from torch.fx import Graph, Node
 
 from fiar.allreduce import AllReduce
 from fiar.eager.redirection import why_unsupported
+from fiar.fusion.linears import join_linears
 from fiar.fusion.matches import Match, match_sum
 from fiar.fusion.nodes import (
     CAST,
@@ -38,9 +39,12 @@ class Report:
     left: tuple[str, ...] = ()  # the reason for each that was not touched
     unfused: tuple[str, ...] = field(default=(), compare=False)  # the reason for each lone one
     prefetched: int = 0  # fused calls that were given the next weight
+    linear: int = 0  # fused calls that also run the linear layers beside them
 
     def __str__(self) -> str:
         parts = [f"{self.fused} all-reduces fused with RMSNorm, {self.lone} alone"]
+        if self.linear:
+            parts.append(f"{self.linear} joined to linear layers")
         if self.prefetched:
             parts.append(f"{self.prefetched} prefetch a weight")
         for fate, reasons in ("unfused", self.unfused), ("left", sorted(self.left)):
@@ -60,7 +64,7 @@ def rewrite(graph: Graph, ar: AllReduce, prefetch: bool) -> Report:
         if (awaited := wait.args[0]) in ours:
             replace(wait, awaited)
             graph.erase_node(wait)
-    unfused, prefetched = [], 0
+    unfused, calls = [], []
     for total in ours:
         # Each call takes its sum's place, so the collectives keep their order.
         with graph.inserting_before(total):
@@ -72,10 +76,10 @@ def rewrite(graph: Graph, ar: AllReduce, prefetch: bool) -> Report:
                 graph.erase_node(total)
                 continue
             next_weight = find_next_weight(match.norm.result) if prefetch else None
-            prefetched += next_weight is not None
-            _fuse(match, next_weight)
-    lone = len(unfused)
-    return Report(len(ours) - lone, lone, tuple(left.values()), tuple(unfused), prefetched)
+            calls.append((_fuse(match, next_weight), next_weight))
+    hints = [next_weight for call, next_weight in calls if not join_linears(call)]
+    counts = sum(hint is not None for hint in hints), len(calls) - len(hints)
+    return Report(len(calls), len(unfused), tuple(left.values()), tuple(unfused), *counts)
 
 
 def _why_left(ar: AllReduce, total: Node) -> str | None:
@@ -85,7 +89,7 @@ def _why_left(ar: AllReduce, total: Node) -> str | None:
     return why_unsupported(ar, value(total)) if operation == "sum" else "not a sum"
 
 
-def _fuse(match: Match, next_weight: Node | None) -> None:
+def _fuse(match: Match, next_weight: Node | None) -> Node:
     total, norm = match.path[0], match.norm
     graph, group_name = total.graph, total.args[2]
     for node in filter(None, (*match.late_inputs, next_weight)):
@@ -105,6 +109,7 @@ def _fuse(match: Match, next_weight: Node | None) -> None:
     for node in sorted({*match.path, *norm.nodes, *replaced}, reverse=True):
         if not node.users:
             graph.erase_node(node)
+    return call
 
 
 def _insert_operands(match: Match) -> tuple[Node, Node | None, list[int | Node]]:

@@ -27,10 +27,20 @@ GAINS = (
     *("n.to(x.dtype)", "n.to(x.dtype) * w", "(w * n).to(x.dtype)", "n.to(x.dtype) * w.float()"),
     *("(n * (1 + w.float())).to(x.dtype)", "n.to(x.dtype) * (1 + w)", "n * w"),
 )
+# The weights p and q have one 1 in each row, so every product is exact.
+PRODUCERS = (
+    *("x = linear(x, p)", "x = linear(x, p, w)", "x = x @ p", "x = linear(x, p); kept += [x]"),
+    *("x = linear(x, p.flip(0))", "x = linear(x, p); p.neg_()", "x = linear(x.flip(-1), p)"),
+)
+CONSUMERS = (
+    *("n = linear(n, q)", "n = linear(n, q)", "n = linear(n, q, q[:, 0])", "n = linear(n, p, w)"),
+    *("kept += [n]; n = linear(n, q)", "q.neg_(); n = linear(n, q)", "n = linear(n, q); q.neg_()"),
+    *("n = linear(n[None], q)[0]", "n = n @ p", "n = linear(n.reshape(-1, 32), p.view(-1, 32))"),
+)
 
 
 class Program:
-    def __init__(self, seed):
+    def __init__(self, seed, has_linears=False):
         self.seed, draw = seed, random.Random(seed)
         self.dtype = draw.choice([torch.bfloat16, torch.float16, torch.float32])
         self.shape = draw.choice([(1, HIDDEN), (4, HIDDEN), (2, 3, HIDDEN)])
@@ -48,9 +58,14 @@ class Program:
             lines.append("v = h.float()" if is_wide else "v = h")
             lines.append(f"m = {draw.choice(MEANS)}{draw.choice(EPSILONS)}")
             lines.append(f"n = {draw.choice(DIVISIONS)}")
-        lines.append(f"return [{draw.choice(GAINS)}, h.to(x.dtype), *kept]")
-        self.source = "\n    ".join(["def program(x, r, b, w, e):", *filter(None, lines)])
+        lines.append(f"n = {draw.choice(GAINS)}")
+        if has_linears:
+            lines.insert(1, draw.choice(["", *PRODUCERS]))
+            lines += ["n = n.to(x.dtype)", draw.choice(CONSUMERS)]
+        lines.append("return [n, h.to(x.dtype), *kept]")
+        self.source = "\n    ".join(["def program(x, r, b, w, e, p, q):", *filter(None, lines)])
         names = {"torch": torch, "dist": dist, "summed": summed, "__name__": __name__}
+        names["linear"] = torch.nn.functional.linear
         exec(self.source, names)
         self.function = names["program"]
 
@@ -64,7 +79,9 @@ class Program:
 
         sizes = (self.shape, 12), (self.shape, 40), ([HIDDEN], 40)
         addends = [eighths(shape, most, self.scale) for shape, most in sizes]
-        return [*addends, eighths([HIDDEN], 16, 1), torch.tensor(1.75, dtype=torch.float64)]
+        gain, eps = eighths([HIDDEN], 16, 1), torch.tensor(1.75, dtype=torch.float64)
+        shuffle = torch.eye(HIDDEN, dtype=self.dtype)[torch.randperm(HIDDEN, generator=generator)]
+        return [*addends, gain, eps, shuffle, shuffle[:24].clone()]
 
     def check(self, actual, expected):
         """Each is the outputs, then the inputs as the program left them."""

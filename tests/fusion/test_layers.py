@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import fiar.fusion
-from fiar.fusion import Report
+from fiar.fusion import Report, linears, operators
 from tests.fusion import layers
 from tests.fusion.compiling import compiled_report, without_the_cpp_compiler
 from tests.fusion.models import assert_close, llama, normalise, operands, summed
@@ -101,3 +101,35 @@ def test_the_next_weight_is_prefetched_on_request(ar, prefetch):
     assert fusion.reports == [Report(fused=3, prefetched=2 * prefetch)]
     hints = [hint for call in fused.call_args_list if (hint := call.kwargs["prefetch"]) is not None]
     assert [each.data_ptr() for each in hints] == [first.data_ptr(), second.data_ptr()] * prefetch
+
+
+@pytest.mark.parametrize("dynamic", [False, pytest.param(True, marks=pytest.mark.release)])
+def test_the_linear_layers_on_both_sides_join_the_call(ar, monkeypatch, dynamic):
+    linear = torch.nn.functional.linear
+
+    def model(x, residual, weight, down, up, bias):
+        normed, residual = layers.as_gpt_fast(linear(x, down), residual, weight)
+        normed, residual = layers.as_gpt_fast(
+            linear(linear(normed, up, bias).relu(), down, weight), residual, weight
+        )
+        return linear(normed, up), residual
+
+    def joined_calls(tokens):
+        x, residual = torch.randn(2, tokens, 32).bfloat16(), torch.randn(2, tokens, 64).bfloat16()
+        joined.reset_mock()
+        assert_close(compiled(x, residual, *weights), model(x, residual, *weights))
+        return [type(call.args[0]) for call in joined.call_args_list]
+
+    down, up = torch.eye(64, 32).bfloat16(), torch.eye(32, 64).bfloat16()
+    weights = batches()[2] / 4, down, up, torch.full([32], 0.25).bfloat16()
+    monkeypatch.setattr(linears, "has_gemm", lambda x: True)
+    monkeypatch.setattr(
+        ar, "all_reduce_rmsnorm_linear", joined := mock.Mock(wraps=ar.all_reduce_rmsnorm_linear)
+    )
+    with fiar.fusion.enable(ar) as fusion:
+        compiled = torch.compile(model, backend=without_the_cpp_compiler, dynamic=dynamic)
+        assert joined_calls(3) == [fiar.Gemm] * 2
+        assert joined_calls(3) == []  # timed by now, and not in a CUDA graph
+        monkeypatch.setattr(operators, "is_capturing", lambda: True)
+        assert joined_calls(3) == [fiar.Gemm] * 2
+        assert fusion.reports == [Report(fused=2, linear=2)]

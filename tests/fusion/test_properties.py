@@ -1,9 +1,12 @@
 """Random programs mean the same with the pass as in eager torch."""
 
+from unittest import mock
+
 import pytest
 import torch
 
 import fiar.fusion
+from fiar.fusion import linears
 from tests.fusion.compiling import without_the_cpp_compiler
 from tests.fusion.programs import HIDDEN, Program
 from tests.support.ranks import run_ranks
@@ -11,7 +14,7 @@ from tests.support.ranks import run_ranks
 
 def compare(ar, seeds, backend):
     """Rank 0 compiles the programs into one graph. Any other rank runs them uncompiled."""
-    programs = [Program(seed) for seed in seeds]
+    programs = [Program(seed, has_linears=seed % 3 > 0) for seed in seeds]
     functions = [program.function for program in programs]
 
     def run_all(inputs):
@@ -24,7 +27,7 @@ def compare(ar, seeds, backend):
     expected = outputs_and_inputs(run_all)
     torch._dynamo.reset()
     compiled = torch.compile(run_all, fullgraph=True, backend=backend, disable=ar.rank > 0)
-    with fiar.fusion.enable(ar) as fusion:
+    with fiar.fusion.enable(ar) as fusion, mock.patch.object(linears, "has_gemm", lambda x: True):
         actual = outputs_and_inputs(compiled)
     for program, *results in zip(programs, actual, expected, strict=True):
         program.check(*results)
@@ -34,6 +37,7 @@ def compare(ar, seeds, backend):
 def test_as_far_as_code_generation(ar):
     [report] = compare(ar, range(30), without_the_cpp_compiler)
     assert min(report.fused, report.lone) >= 5
+    assert report.linear > 0
 
 
 def on_two_ranks(group, seeds):

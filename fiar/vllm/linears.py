@@ -82,7 +82,7 @@ def _find_gemm(layer: Any) -> tuple[Any, str, Callable[..., Tensor] | None, Any]
 
 
 def _is_unpadded(gemm: Any, layer: Any) -> bool:
-    shape = getattr(layer, gemm.layer_param_names[0]).shape
+    shape = getattr(getattr(layer, gemm.layer_param_names[0], None), "shape", ())  # [k, n]
     return gemm.get_output_padding() is None and shape[::-1] == tuple(gemm.config.weight_shape)
 
 

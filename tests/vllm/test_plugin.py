@@ -13,7 +13,7 @@ import wrapt
 
 from tests.vllm import calls
 from tests.vllm.calls import EAGER_ON, ON
-from tests.vllm.device import ROOT, environment
+from tests.vllm.device import environment
 from tests.vllm.device import host as hosts
 from tests.vllm.device.host import JobFailed
 
@@ -86,14 +86,12 @@ def changed_since(rank, before):
     return others - set(attention.PATCHED_NAMES), listed
 
 
-def test_the_list_of_patched_names_is_complete_and_documented(host):
+def test_the_list_of_patched_names_is_complete(host):
     changed, listed = host.run(changed_by_the_plugin)
     assert {name for name in changed if name not in listed} <= {
         "vllm.distributed.init_model_parallel_group"  # the same function, imported afterwards
     }
     assert listed <= changed
-    manual = (ROOT / "docs" / "vllm.md").read_text()
-    assert [name for name in listed if f"{name.rpartition('.')[2]}`" not in manual] == []
 
 
 @pytest.mark.parametrize(

@@ -42,7 +42,8 @@ def test_the_allocation_is_what_fiar_plan_prints_and_the_docs_show_its_line(host
     assert planned == [(each["hidden"], each["max_tokens"]) for each in plan["demands"]]
 
     [line] = [each[each.index("fiar: ") :] for each in host.log.splitlines() if "fiar: b" in each]
-    assert line in (ROOT / "docs" / "vllm.md").read_text()
+    if RELEASE >= (0, 36):  # older ones send less through FlashInfer
+        assert line in (ROOT / "docs" / "vllm.md").read_text()
 
 
 def sizes_that_stock_sends(rank):

@@ -1,4 +1,4 @@
-"""Joins a fused call to the linear layer that reads its norm, and to the one that feeds it."""
+"""Finds the GEMMs beside a fused call: to join them to it, or to prefetch the next one's weight."""
 
 import operator
 from typing import Any, NamedTuple
@@ -13,6 +13,7 @@ from fiar.fusion.nodes import (
     insert,
     insert_shape,
     is_call,
+    is_collective,
     is_mutation,
     is_stored,
     replace,
@@ -20,6 +21,16 @@ from fiar.fusion.nodes import (
 )
 from fiar.fusion.operators import GROUP_SUM_RMSNORM_LINEAR
 from fiar.gemm.kernel import capability_of
+
+# Where each has its two matrices.
+_GEMMS: dict[Any, slice] = {
+    aten.mm.default: slice(0, 2),
+    aten.bmm.default: slice(0, 2),
+    aten.addmm.default: slice(1, 3),
+    aten._int_mm.default: slice(0, 2),
+    aten._scaled_mm.default: slice(0, 2),
+}
+_VIEWS = *RESHAPES, aten.permute.default, aten.expand.default
 
 
 class Linear(NamedTuple):
@@ -111,3 +122,23 @@ def _mutates_between(node: Node, last: Node) -> bool:
         if is_mutation(node := node.next):
             return True
     return False
+
+
+def find_next_weight(normed: Node) -> Node | None:
+    """Of the first GEMM that depends on `normed`, if it is stored as a dense input of the graph."""
+    dependents, node = {normed}, normed.next
+    while node.op != "output" and not is_collective(node):
+        if not dependents.isdisjoint(node.all_input_nodes):
+            if node.target in _GEMMS:
+                matrices = node.args[_GEMMS[node.target]]
+                weights = (_stored(matrix) for matrix in matrices if matrix not in dependents)
+                return next(weights, None)
+            dependents.add(node)
+        node = node.next
+    return None
+
+
+def _stored(matrix: Any) -> Node | None:
+    while is_call(matrix, *_VIEWS):
+        matrix = matrix.args[0]
+    return matrix if is_stored(matrix) else None

@@ -66,7 +66,7 @@ def _paths_from(total: Node) -> Iterator[list[Node]]:
     while paths:
         yield (path := paths.popleft())
         last = path[-1]
-        may_add = sum(is_call(each, aten.add.Tensor) for each in path) < _MAX_ADDS
+        may_add = sum(is_call(node, aten.add.Tensor) for node in path) < _MAX_ADDS
         for user in last.users:
             if is_call(user, CAST, *RESHAPES) or (may_add and _adds_to(user, last)):
                 paths.append([*path, user])
@@ -91,7 +91,7 @@ def _match(path: list[Node], norm: Norm) -> Match:
         if others := [user for user in node.users if user is not successor]:
             reason = f"{describe(others[0])} also uses the sum, before the residual is added"
             raise Unfusable(reason, others[0])
-    sizes = [each for node in path if is_call(node, *RESHAPES) for each in node.all_input_nodes[1:]]
+    sizes = [size for node in path if is_call(node, *RESHAPES) for size in node.all_input_nodes[1:]]
     late_inputs = _find_late([residual, norm.weight, norm.eps, *sizes], total)
     match = Match(path, residual, new_residual, norm, late_inputs)
     _require_same_precision(match)

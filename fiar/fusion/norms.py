@@ -77,7 +77,7 @@ def find_squares(rows: Node) -> Iterator[Node]:
         is_square = (is_call(user, _POWER) and user.args[1] == 2) or (
             is_call(user, _MULTIPLY) and _are_same(*user.args)
         )
-        if is_square and any(each.target in (_MEAN, _TOTAL) for each in user.users):
+        if is_square and any(reader.target in (_MEAN, _TOTAL) for reader in user.users):
             yield user
 
 
@@ -99,8 +99,8 @@ def match_norm(rows: Node, squares: Node, dtype: torch.dtype) -> Norm:
             raise Unfusable("the norm is computed in float16, where it may overflow", node)
     gain = _take_tail(chain, rows, gain, dtype)
     nodes = {*chain.nodes, *early}
-    copies = (each for each in before_widening(rows).users if _are_same(each, rows))
-    nodes |= {each for each in copies if each.users.keys() <= nodes}
+    copies = (user for user in before_widening(rows).users if _are_same(user, rows))
+    nodes |= {copy for copy in copies if copy.users.keys() <= nodes}
     return Norm(chain.last, *_split_gain(gain), eps, frozenset(nodes))
 
 

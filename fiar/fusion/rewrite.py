@@ -9,7 +9,7 @@ from torch.fx import Graph, Node
 
 from fiar.allreduce import AllReduce
 from fiar.eager.redirection import why_unsupported
-from fiar.fusion.linears import join_linears
+from fiar.fusion.linears import find_next_weight, join_linears
 from fiar.fusion.matches import Match, match_sum
 from fiar.fusion.nodes import (
     CAST,
@@ -27,7 +27,6 @@ from fiar.fusion.nodes import (
     value,
 )
 from fiar.fusion.operators import GROUP_SUM, GROUP_SUM_RMSNORM, registered_name
-from fiar.fusion.prefetch import find_next_weight
 
 
 @dataclass(frozen=True)

@@ -34,7 +34,7 @@ def fuse_quantisers(original: Any, fusion: Any, graph: fx.Graph) -> None:
         for node in graph.nodes
         if operator_name(node) == _FUSED_NORM and node.kwargs.get("pattern_code") == _NORM_ALONE
     ]
-    joined = [node for each in calls if (node := _join(each, fusion.native_quantisers))]
+    joined = [node for call in calls if (node := _join(call, fusion.native_quantisers))]
     if joined:
         stable_topological_sort(graph)
         graph.eliminate_dead_code()
@@ -68,7 +68,9 @@ def _join(call: fx.Node, native: NativeForms) -> fx.Node | None:
         scale = site.given_scale and unshaped(site.given_scale)
         if scale is None or _is_a_parameter_of_one_float(scale):
             candidates = (arguments(form, scale) for form in site.formats)
-            if args := next((each for each in candidates if _fits(site, each)), None):
+            if args := next(
+                (candidate for candidate in candidates if _fits(site, candidate)), None
+            ):
                 sites.setdefault(args, []).append(site)
     if not sites:
         return None
@@ -105,7 +107,7 @@ def _can_stand_for(new: torch.Tensor, node: fx.Node) -> bool:
     if _is_equal(new.shape, old.shape):
         axes = zip(new.shape, new.stride(), old.stride(), strict=True)
         return all(_is_equal(size, 1) or _is_equal(*strides) for size, *strides in axes)
-    is_by_row = all(_is_equal(each.stride(-1), 1) for each in (new, old))
+    is_by_row = all(_is_equal(scales.stride(-1), 1) for scales in (new, old))
     open_sizes = sum(not isinstance(size, int) for size in old.shape)
     return is_by_row and open_sizes <= 1 and _is_equal(new.numel(), old.numel())
 

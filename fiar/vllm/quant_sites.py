@@ -33,7 +33,7 @@ class BackendContext(NamedTuple):
 
 
 def results(call: fx.Node) -> dict[Any, fx.Node]:
-    return {each.args[1]: each for each in call.users if each.target is operator.getitem}
+    return {user.args[1]: user for user in call.users if user.target is operator.getitem}
 
 
 def operator_name(node: fx.Node) -> str:
@@ -81,7 +81,7 @@ def _custom_site(call: fx.Node, x: fx.Node) -> BackendContext | None:
         formats = [Format("fp8-group", "packed", given["group_size"], True)]
     elif name == "_C.per_token_group_fp8_quant.default" and has_limits:
         options = given["group_size"], given["scale_ue8m0"]
-        formats = [Format("fp8-group", each, *options) for each in ("linear", "column", "tma")]
+        formats = [Format("fp8-group", layout, *options) for layout in ("linear", "column", "tma")]
     return BackendContext(tuple(formats), made.get(1), made.get(2), scale) if formats else None
 
 
@@ -114,18 +114,18 @@ class NativeForms:
     def sites(self, norm: fx.Node) -> Iterator[BackendContext]:
         x, nearby = norm.meta["val"], _elementwise_users(norm)
         tokens, hidden = _plain(x.numel() // x.shape[-1]), x.shape[-1]
-        forms = [each for each in self._layers if hidden % (each.group_size or 1) == 0]
-        for values in [each for each in nearby if each.meta["val"].dtype == FP8]:
+        forms = [form for form in self._layers if hidden % (form.group_size or 1) == 0]
+        for values in [near for near in nearby if near.meta["val"].dtype == FP8]:
             for form in forms:
                 rows, scale, *outputs = self._template(form, tokens, hidden, x.dtype, x.device)
                 bound = {rows: norm}
                 if not _is_same(outputs[0], values, bound):
                     continue
-                found = (each for each in nearby if _is_same(outputs[1], each, bound))
+                found = (near for near in nearby if _is_same(outputs[1], near, bound))
                 scales = None if scale in bound else next(found, None)
                 if scales or scale in bound:
                     yield BackendContext((form,), values, scales, bound.get(scale))
-                    nearby = [each for each in nearby if each is not scales]  # a twin has its own
+                    nearby = [near for near in nearby if near is not scales]  # a twin has its own
                     break
 
     def _trace(
@@ -151,8 +151,8 @@ def _elementwise_users(norm: fx.Node) -> list[fx.Node]:
     found = [norm]
     for node in found:
         if node.meta["val"].dtype != FP8:
-            found += [each for each in node.users if each not in found and _is_light(each)]
-    return [each for each in found if each.target not in _RESHAPES]
+            found += [user for user in node.users if user not in found and _is_light(user)]
+    return [node for node in found if node.target not in _RESHAPES]
 
 
 def _is_light(node: fx.Node) -> bool:

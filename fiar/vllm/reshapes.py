@@ -28,7 +28,7 @@ def _move_reshapes(graph: fx.Graph) -> None:
                 _swap_with_source(graph, node)
         elif node.target == torch.ops.vllm_ir.rms_norm.default and _keeps_rows(_source(node)):
             added = _source(_source(node))
-            summed = any(each.target == all_reduce for each in added.all_input_nodes)
+            summed = any(addend.target == all_reduce for addend in added.all_input_nodes)
             if added.target == torch.ops.aten.add.Tensor and summed:
                 _swap_with_source(graph, node)
 

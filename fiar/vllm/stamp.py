@@ -1,6 +1,5 @@
 """What the plugin leaves in a VllmConfig: `additional_config["fiar"]`."""
 
-import os
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -62,8 +61,6 @@ def put_stamp(config: Any, deployment: Deployment, stock: StockSettings) -> Stam
         raise UsageError(f"fiar needs additional_config to be a dict, not {type(others).__name__}")
     drafter = deployment.active_drafter
     variables = {**getattr(others.get(KEY), "variables", {}), **given_variables()}
-    if given := os.environ.get("FIAR_GEMM", "").strip():
-        variables["FIAR_GEMM"] = given
     stamp = Stamp(
         version=fiar.__version__,
         fusion_tokens=deployment.fusion_token_bound(),

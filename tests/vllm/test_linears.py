@@ -170,5 +170,6 @@ def test_a_compiled_engine_takes_it_in_every_layer_and_from_the_cache(host, form
     assert warm == cold
     off = host.run(generate, arguments, form != "bf16", env=env | {"FIAR_GEMM": "off"})
     assert off["fiar_stats"][0]["linear_layers"] == []
+    assert off["fiar_stats"][0]["calls"] == cold["fiar_stats"][0]["calls"]  # all is still fused
     if form == "bf16":
         assert_same_logprobs(engine.Run("", cold), engine.Run("", off))

@@ -10,7 +10,7 @@ from torch.compiler import is_dynamo_compiling
 from fiar.errors import UsageError
 from fiar.gemm.linear import Gemm
 from fiar.patterns.all_gather import Joined, Shard, gather_along
-from fiar.patterns.operand import one_float, require_tensor
+from fiar.patterns.operand import require_one_float, require_tensor
 from fiar.patterns.pattern import Pattern
 from fiar.patterns.plain import Sum
 from fiar.patterns.reduce_scatter import Shares
@@ -78,7 +78,7 @@ class AllReduce(Communicator):
             `fp8_scale` the norm is in float8_e4m3fn.
         """
         if fp8_scale is not None:
-            one_float("fp8_scale", fp8_scale)
+            require_one_float("fp8_scale", fp8_scale)
             if out is not None:
                 require_tensor("out", out, (FP8,))
             fp8 = FP8Static(fp8_scale)

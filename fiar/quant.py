@@ -9,7 +9,7 @@ from torch import Tensor
 from fiar.capacity.layouts import VECTOR_BYTES
 from fiar.capacity.units import whole_number
 from fiar.errors import UsageError
-from fiar.patterns.operand import Operand, Shape, one_float
+from fiar.patterns.operand import Operand, Shape, require_one_float
 from fiar.patterns.scaling import (
     FP8,
     FP8_MAX,
@@ -41,7 +41,7 @@ class Quantised(NamedTuple):
 
 @dataclass(frozen=True)
 class FP8Static(Quantiser):
-    """value = norm / scale, as a product with the reciprocal."""
+    """Values are [..., hidden] in e4m3: the norm times the reciprocal of `scale`, one float32."""
 
     scale: Tensor
 
@@ -52,7 +52,8 @@ class FP8Static(Quantiser):
         return cls(draw(1).fill_(0.03))
 
     def operands(self, shape: Shape) -> tuple[Operand, ...]:
-        return one_float("scale", self.scale), fp8_values(shape)
+        scale = require_one_float("scale", self.scale)
+        return Operand("scale", (1,) * scale.ndim), fp8_values(shape)
 
     def reference(self, normed: Tensor) -> tuple[Tensor, ...]:
         return (to_fp8(normed.float() * self.scale.reciprocal().view(())),)
@@ -63,7 +64,7 @@ class FP8Static(Quantiser):
 
 @dataclass(frozen=True)
 class FP8PerToken(Quantiser):
-    """The scales are [..., 1] in fp32."""
+    """Values are [..., hidden] in e4m3, and scales [..., 1] in float32."""
 
     name = "fp8-token"
     reduces_rows = True
@@ -86,7 +87,10 @@ class FP8PerToken(Quantiser):
 
 @dataclass(frozen=True)
 class FP8Group(Quantiser):
-    """The scales are fp32, or in the `packed` layout four exponents to an int32."""
+    """Values are [..., hidden] in e4m3, and scales [..., hidden / size] in float32.
+
+    Layouts other than `linear` are column-major, and `packed` holds four exponents per int32.
+    """
 
     size: int = 128
     power_of_two: bool = False
@@ -141,7 +145,7 @@ class FP8Group(Quantiser):
 
 @dataclass(frozen=True)
 class MXFP8(Quantiser):
-    """The scales are UE8M0 exponents, as uint8."""
+    """Values are [..., hidden] in e4m3, and linear scales [..., hidden / 32] in uint8 (UE8M0)."""
 
     layout: str = "linear"
 
@@ -177,7 +181,10 @@ class MXFP8(Quantiser):
 
 @dataclass(frozen=True)
 class NVFP4(Quantiser):
-    """norm = value * scale / global_scale. Values are uint8, the even element in the low half."""
+    """Values are [..., hidden / 2] in uint8: two e2m1, with the even element in the low half.
+
+    Linear scales are [..., hidden / 16] in e4m3, and norm = value * scale / global_scale.
+    """
 
     global_scale: Tensor
     layout: str = "swizzled"
@@ -195,9 +202,9 @@ class NVFP4(Quantiser):
         return Scales(shape, _FP4_GROUP_SIZE, self.layout, FP8)
 
     def operands(self, shape: Shape) -> tuple[Operand, ...]:
-        row = (shape.hidden // 2,)
+        scale, row = require_one_float("global_scale", self.global_scale), (shape.hidden // 2,)
         return (
-            one_float("global_scale", self.global_scale),
+            Operand("global_scale", (1,) * scale.ndim),
             shape.per_token("values", row, torch.uint8, by_vector=True, is_output=True),
             self._scales(shape).operand,
         )

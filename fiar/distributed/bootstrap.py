@@ -25,10 +25,14 @@ _partial_groups: weakref.WeakSet[dist.ProcessGroup] = weakref.WeakSet()
 def init(
     comm: Any = None, *, device: str | None = None, timeout_s: float = 600
 ) -> dist.ProcessGroup:
-    """The group of all ranks of this job, or of the mpi4py communicator `comm`.
+    """Joins this job's ranks, under torchrun, mpirun or srun, or alone.
 
-    A default process group of those ranks is reused. If there is none at all, the new group becomes
-    it. `device` is "cuda" or "cpu"; by default this rank's GPU is made current, if there is one.
+    Arguments:
+        comm: an mpi4py communicator, to join only its ranks.
+        device: "cuda" or "cpu". By default this rank's GPU, if there is one, is made current.
+
+    Returns:
+        The default group if it has those ranks, else a new one, which becomes it if there is none.
     """
     require_timeout(timeout_s)
     if comm is not None:

@@ -2,9 +2,11 @@
 
 import ctypes
 import functools
+import os
 import struct
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from itertools import product
 from pathlib import Path
 from typing import NamedTuple
 
@@ -120,6 +122,21 @@ def _compile_all_buckets(build: Build) -> None:
     with ThreadPoolExecutor() as pool:  # a failure is reported when that kernel is loaded
         for tokens in {padded_tokens(tokens) for tokens in range(1, MAX_TOKENS + 1)}:
             pool.submit(build._replace(tokens=tokens).compile)
+
+
+def build_gemms(world_size: int, capability: tuple[int, int], name: str) -> list[Path]:
+    """Every library with results in the dtype `name`: from it or from FP8, stored or sent."""
+    dtype = getattr(torch, name)
+    if capability[0] not in (9, 10) or dtype not in _ELEMENTS:
+        return []
+    formats = (dtype, dtype, False), (FP8, dtype, False), (FP8, dtype, True)
+    buckets = {padded_tokens(tokens) for tokens in range(1, MAX_TOKENS + 1)}
+    builds = [
+        Build(capability, *kinds, tokens, ranks)
+        for kinds, tokens, ranks in product(formats, buckets, (0, world_size))
+    ]
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+        return list(pool.map(Build.compile, builds))
 
 
 @functools.cache

@@ -15,9 +15,12 @@ _FUSED_STREAMS = 4  # as in the functor, and in every released model
 
 @dataclass(frozen=True)
 class HyperConnection(Epilogue):
-    """The new streams: out[j] = sum over i of comb[i, j] * streams[i], + post[j] * the sum."""
+    """An epilogue for `all_reduce_fused`, whose one output is like `streams`.
 
-    streams: Tensor  # [..., n, hidden]
+    out[j] = post[j] * the sum + the sum over i of comb[i, j] * streams[i]
+    """
+
+    streams: Tensor  # [..., n, hidden], in the dtype of x
     post: Tensor  # [..., n] or [..., n, 1], fp32
     comb: Tensor  # [..., n, n], fp32
 

@@ -19,10 +19,10 @@ class MoEFinalize(Prologue):
     with -1 or with a row past the end, as FlashInfer's `tp_moe_finalize_rmsnorm` allows.
     """
 
-    expert_out: Tensor  # [any number of rows, hidden]
+    expert_out: Tensor  # [any number of rows, hidden], in bfloat16, float16 or float32
     rows: Tensor  # [tokens, top_k], int32
-    weights: Tensor  # [tokens, top_k]
-    shared: Tensor | None = None  # [tokens, hidden]
+    weights: Tensor  # [tokens, top_k], in any of those dtypes
+    shared: Tensor | None = None  # [tokens, hidden], in the dtype of expert_out
 
     name = "moe"
 

@@ -77,7 +77,7 @@ def require_tensor(name: str, value: Any, dtypes: tuple[torch.dtype, ...] = DTYP
     return value
 
 
-def one_float(name: str, value: Any) -> Operand:
+def require_one_float(name: str, value: Any) -> Tensor:
     if not (isinstance(value, Tensor) and (value.numel(), value.dtype) == (1, torch.float32)):
         raise UsageError(f"{name} must be a tensor of one float32")
-    return Operand(name, (1,) * value.ndim)
+    return value

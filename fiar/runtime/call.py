@@ -1,5 +1,6 @@
 """Carries out a route: launches, chunks, copies, and in torch whatever no kernel fuses."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -18,6 +19,7 @@ from fiar.patterns.pattern import Pattern
 from fiar.patterns.plain import Input, Sum
 from fiar.patterns.reduce_scatter import Shares
 from fiar.runtime.signature import Signature, dense_copy
+from fiar.runtime.traffic import CallKind
 
 
 class PreparedCall:
@@ -36,7 +38,9 @@ class PreparedCall:
     ) -> None:
         self.route, self.kind = route, route.kind
         self.shape, self.pattern_name = pattern.shape, pattern.name
-        self.counted_as = pattern.collective, route.kind
+        self.counted_as = CallKind.of(pattern, route)
+        shares = pattern.prologue.ranks if isinstance(pattern.prologue, Shares) else 1
+        self.input_bytes = shares * math.prod(self.shape.size) * self.shape.dtype.itemsize
         self.tag = Tag.of(pattern)
         self.signature = Signature(pattern, collective.device)
         self.backend, self._collective = backend, collective

@@ -41,6 +41,7 @@ from fiar.runtime.call import PreparedCall
 from fiar.runtime.gemms import Gemms
 from fiar.runtime.runner import Runner
 from fiar.runtime.selector import Selector, check_backend_name
+from fiar.runtime.traffic import Traffic
 
 logger = logging.getLogger("fiar")
 
@@ -129,9 +130,9 @@ class Communicator:
         self.allocation_bytes = sum(backend.allocation_bytes for backend in held.values())
         self.buffer_bytes = max(size.buffer_bytes for size in first.capacities) if first else 0
         self._has_warned = False
-        self._runner = Runner(
-            self._prepare, self._release, self._compare_tags if check_shapes else None, streams
-        )
+        self.traffic = Traffic(held)  # to which a plugin adds the calls that pass fiar by
+        before_call = self._compare_tags if check_shapes else None
+        self._runner = Runner(self._prepare, self._release, self.traffic, before_call, streams)
         self.gemms = Gemms(self._runner, self.device, settings.batch_invariant)
         self.name = ops.register(self)
         if self.rank == 0:
@@ -181,8 +182,11 @@ class Communicator:
         """
         if collective not in (None, *COLLECTIVES):
             raise UsageError(f"collective must be one of {COLLECTIVES}, not {collective!r:.60}")
-        names, counts = [collective] if collective else COLLECTIVES, self._runner.counts
-        return {kind: sum(counts[name, kind] for name in names) for kind in ROUTE_KINDS}
+        counts = dict.fromkeys(ROUTE_KINDS, 0)
+        for kind, calls in self.traffic.calls_made().items():
+            if kind.route in counts and collective in (None, kind.collective):
+                counts[kind.route] += calls
+        return counts
 
     def waited_s(self) -> list[float] | None:
         """By rank, the seconds that this rank's calls, replayed ones too, have waited for it.
@@ -286,11 +290,10 @@ class Communicator:
         logger.log(level, "fiar: %s", "; ".join([f"using {self.backend}", *routes, *reasons]))
 
     def _warn_once_if_slow(self, call: PreparedCall) -> None:
-        size_bytes = call.shape.tokens * call.shape.hidden * call.shape.dtype.itemsize
         is_slow = (
             call.kind in ("chunked", "collective")
-            and size_bytes <= self._settings.cutoff_or_default_bytes
-            and self.routing_table.choose(call.pattern_name, size_bytes) != "collective"
+            and call.input_bytes <= self._settings.cutoff_or_default_bytes
+            and self.routing_table.choose(call.pattern_name, call.input_bytes) != "collective"
         )
         if is_slow and self.implementation and self.rank == 0 and not self._has_warned:
             self._has_warned = True

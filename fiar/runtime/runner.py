@@ -6,7 +6,6 @@ import weakref
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
 from functools import partial
-from itertools import product
 from typing import Any
 
 from torch import Tensor, is_grad_enabled, strided
@@ -14,12 +13,11 @@ from torch._C import _increment_version  # its public wrapper takes twice as lon
 from torch.nn import Parameter
 
 from fiar.backends.streams import StreamOrder
-from fiar.capacity.route import ROUTE_KINDS
 from fiar.errors import FiarError, PeerError, UsageError
 from fiar.patterns.pattern import Pattern
-from fiar.patterns.step import COLLECTIVES
 from fiar.runtime.call import PreparedCall
 from fiar.runtime.tensors import is_wrapper, unwrap
+from fiar.runtime.traffic import Traffic
 
 _MAX_CACHED_CALLS = 4096
 _REMEDY = "Create a new AllReduce on every rank"
@@ -34,6 +32,7 @@ class Runner:
         self,
         prepare: Callable[[Pattern], PreparedCall],
         release: Callable[[], None],
+        traffic: Traffic,
         before_call: Callable[[PreparedCall], None] | None = None,
         streams: StreamOrder | None = None,
     ) -> None:
@@ -41,7 +40,7 @@ class Runner:
         self._release: Callable[[], None] | None = release
         # Emptied on close, failure and fork, so a hit needs no check for any of them.
         self.calls: dict[Hashable, PreparedCall] = {}
-        self.counts = dict.fromkeys(product(COLLECTIVES, ROUTE_KINDS), 0)
+        self.traffic = traffic
         self.closed = False
         self.failure: PeerError | None = None
         self.lock = threading.RLock()  # a signal handler runs on the thread that holds it
@@ -103,7 +102,7 @@ class Runner:
                 self._is_in_call = False
                 if self.closed:
                     self.close()
-            self.counts[call.counted_as] += 1
+            self.traffic.add(call.counted_as, call.input_bytes)
         _increment_version(written)
         return True
 

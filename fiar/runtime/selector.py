@@ -14,11 +14,12 @@ from fiar.backends.host import HostBackend
 from fiar.backends.mnnvl import MnnvlBackend
 from fiar.backends.trtllm import TrtllmBackend
 from fiar.capacity import MAX_CHUNKS, Route, Router, auto_order, dtype_name, element_bytes
-from fiar.capacity.backend_order import rankings, why_p2p_is_off
+from fiar.capacity.backend_order import FUSION_PAYS_BYTES, rankings, why_p2p_is_off
 from fiar.capacity.route import COLLECTIVE
 from fiar.capacity.units import MAX_BYTES, whole_number
 from fiar.distributed.fabric import why_peer_stores_fail
 from fiar.distributed.store import StepFailed
+from fiar.distributed.topology import why_not_one_host
 from fiar.errors import SetupError, UsageError
 from fiar.patterns.pattern import Pattern
 from fiar.runtime import startup as steps
@@ -89,6 +90,7 @@ class Selector:
         self._held: dict[str, Backend] = {}
         self._passed_over: dict[str, str] = {}
         self._failed_trial: str | None = None  # the first backend whose calls went wrong
+        self._has_tried_cuda = False
         self._peer_fault: str | None = None  # why no GPU backend may be tried
 
     def select(self) -> Selection:
@@ -234,6 +236,10 @@ class Selector:
         return next(iter(waiting), None)
 
     def _set_up(self, name: str, largest_input_bytes: int = MAX_BYTES) -> Backend | None:
+        if name == CudaBackend.name:
+            self._has_tried_cuda = True
+        elif issubclass(BACKENDS[name], FlashInferBackend) and name != self._settings.backend:
+            self._test_links_between_hosts()
         settings = self._settings.of_backend(name)
         cutoff_bytes = min(settings.cutoff_or_default_bytes, largest_input_bytes)
         settings = replace(settings, cutoff_bytes=cutoff_bytes)
@@ -255,6 +261,13 @@ class Selector:
             beside = f"beside {' and '.join(self._held)}, " if self._held else ""
             self._passed_over[name] = f"{beside}{failure}"
             return None
+
+    def _test_links_between_hosts(self) -> None:
+        """By `cuda`'s self-test, which has a deadline. The test of peer access stays in a host."""
+        if self._has_tried_cuda or not why_not_one_host(self._context.topologies):
+            return
+        if backend := self._set_up(CudaBackend.name, FUSION_PAYS_BYTES):
+            steps.close(backend)
 
     def _find_peer_fault(self) -> str | None:
         """Why peer access is off or broken. All ranks get the same answer."""

@@ -11,11 +11,15 @@ from fiar.backends.collective import Collective
 from fiar.capacity import Launch, Route
 from fiar.capacity.buffer import STRATEGIES
 from fiar.errors import SetupError
+from fiar.patterns.all_gather import Joined, Shard
 from fiar.patterns.operand import Shape
 from fiar.patterns.pattern import Pattern
 from fiar.patterns.plain import Input, Sum
+from fiar.patterns.reduce_scatter import Shares
 from fiar.patterns.rmsnorm import RmsNorm
 from fiar.runtime.call import PreparedCall
+from fiar.runtime.halves import route_half
+from fiar.runtime.timing import halves_of
 
 _MANY_TOKENS = 300  # more rows of a wide model than a GPU holds at once, which takes other kernels
 
@@ -23,6 +27,8 @@ _MANY_TOKENS = 300  # more rows of a wide model than a GPU holds at once, which 
 def self_test(backend: Backend, collective: Collective) -> None:
     for shape, route in _trials(backend):
         _try(backend, collective, shape, route)
+    if halves_of(collective):
+        _try_halves(backend, collective)
 
 
 def _trials(backend: Backend) -> Iterator[tuple[Shape, Route]]:
@@ -70,3 +76,26 @@ def _try(backend: Backend, collective: Collective, shape: Shape, route: Route) -
             f"its self-test gave a wrong result ({route.kind}, {shape.tokens}x{shape.hidden}, "
             f"{shape.dtype})"
         )
+
+
+def _try_halves(backend: Backend, collective: Collective) -> None:
+    """For an engine that would hand them over. This also compiles them before it serves."""
+    context, demand = backend.context, backend.context.settings.demands[0]
+    rank, ranks = context.store_group.rank, context.store_group.size
+    index = torch.arange(2 * ranks * 64, dtype=torch.int32, device="cpu").view(2 * ranks, -1)
+    shards = [index - peer - 1 for peer in range(ranks)]  # -1 has the bits of the sentinel
+    parts = [(shard % 3 - 1).to(getattr(torch, demand.dtype)) for shard in shards]
+    share = torch.stack(parts).sum(0).chunk(ranks)[rank]
+    for pattern, expected in (
+        (Pattern(Shard(shards[rank].to(context.device)), Joined(ranks)), torch.cat(shards, 1)),
+        (Pattern(Shares(parts[rank].to(context.device), ranks), Sum()), share),
+    ):
+        if not (route := route_half(pattern, [backend], context.settings)).launches:
+            continue
+        call = PreparedCall(pattern, route, backend, collective, False)
+        result = torch.empty_like(expected, device=context.device)
+        context.store_group.all_gather(None, "the self-test")
+        call.run(pattern, [result])
+        backend.check(wait=True)
+        if not torch.equal(result.cpu(), expected):
+            raise SetupError(f"its self-test gave a wrong result ({pattern.collective})")

@@ -14,26 +14,23 @@ from fiar.capacity import MAX_CHUNKS
 from fiar.capacity.layouts import VECTOR_BYTES
 from fiar.patterns.operand import DTYPES
 from fiar.runtime.halves import half_name
-from fiar.serving.traffic import CallKind
+from fiar.runtime.traffic import CallKind
 from fiar.serving.workspace import WorkspaceProxy
 
-# In the counts they stand where an all-reduce has its pattern.
-OTHER_COLLECTIVES = "all_gather", "reduce_scatter", "gather", "broadcast", "all_to_all"
 
-
-def take_gather(live: WorkspaceProxy | None, x: Tensor, dim: int) -> bool:
-    """Whether fiar is to gather `x` along `dim`. If so, the call is counted."""
+def takes_gather(live: WorkspaceProxy | None, x: Tensor, dim: int) -> bool:
+    """Whether fiar is to gather `x` along `dim`."""
     if live is None or not -x.ndim <= dim < x.ndim:
         return False
-    return _take(live, "all_gather", x, x.shape[:dim].numel(), x.shape[dim:].numel())
+    return _takes(live, "all_gather", x, x.shape[:dim].numel(), x.shape[dim:].numel())
 
 
-def take_reduce_scatter(live: WorkspaceProxy | None, x: Tensor, dim: int) -> bool:
-    """Whether fiar is to sum `x` and share it out along `dim`. If so, the call is counted."""
+def takes_reduce_scatter(live: WorkspaceProxy | None, x: Tensor, dim: int) -> bool:
+    """Whether fiar is to sum `x` and share it out along `dim`."""
     if live is None or x.ndim < 2 or dim % x.ndim or len(x) % live.world_size:
         return False
     rows, hidden = x.shape[:-1].numel(), x.shape[-1]
-    return x.dtype in DTYPES and _take(live, "reduce_scatter", x, rows, hidden)
+    return x.dtype in DTYPES and _takes(live, "reduce_scatter", x, rows, hidden)
 
 
 def leave(
@@ -63,7 +60,7 @@ def count_left(live: WorkspaceProxy, name: str, x: Tensor | Sequence[Tensor]) ->
     live.traffic.add(CallKind(0, name, live.engine, ""), size_bytes)
 
 
-def _take(live: WorkspaceProxy, collective: str, x: Tensor, rows: int, width: int) -> bool:
+def _takes(live: WorkspaceProxy, collective: str, x: Tensor, rows: int, width: int) -> bool:
     if half_name(collective, rows) not in live.allreduce.routing_table.bands:
         return False
     # Only whole vectors are timed. Other rows take slower paths in the kernels.
@@ -71,8 +68,4 @@ def _take(live: WorkspaceProxy, collective: str, x: Tensor, rows: int, width: in
     needs_grad = x.requires_grad and torch.is_grad_enabled()
     if not is_like_the_timed or needs_grad or x.device != live.allreduce.device:
         return False
-    route = live.route(rows, width, x.dtype, collective)
-    if not 0 < len(route.launches) <= MAX_CHUNKS:
-        return False
-    live.traffic.add(CallKind(x.shape[-1], collective, route.backend, route.kind), x.nbytes)
-    return True
+    return 0 < len(live.route(rows, width, x.dtype, collective).launches) <= MAX_CHUNKS

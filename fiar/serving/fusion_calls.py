@@ -16,8 +16,8 @@ from fiar.patterns.operand import Operand
 from fiar.patterns.pattern import Pattern
 from fiar.patterns.rmsnorm import RmsNorm
 from fiar.patterns.step import Prologue
+from fiar.runtime.traffic import CallKind
 from fiar.serving.norms import normalise, quantise
-from fiar.serving.traffic import CallKind
 from fiar.serving.workspace import WorkspaceProxy
 
 Arguments = dict[str, Any]
@@ -73,7 +73,7 @@ def allreduce_fusion(original: Any, *args: Any, **call: Any) -> Any:
     if pattern is None or not _is_understood(pattern, call):
         return _pass_through(original, workspace, name, call)
     if pattern == "sum":
-        return workspace.all_reduce(call["input"], call.get("output"))
+        return workspace.allreduce.all_reduce(call["input"], out=call.get("output"))
     x, residual = _prologue(pattern, call), call.get("residual_in")
     norm = RmsNorm(
         call["rms_gamma"], residual, call.get("rms_eps", 1e-6), call.get("weight_bias", 0.0)
@@ -81,12 +81,9 @@ def allreduce_fusion(original: Any, *args: Any, **call: Any) -> Any:
     if _is_flashinfers(workspace, x, norm, pattern, call):
         return _pass_through(original, workspace, name, call)
     if pattern.endswith("norm"):
-        result = normalise(workspace, x, norm, call.get("norm_out"), call.get("residual_out"))
-    else:
-        _quantise(workspace, x, norm, pattern, call)
-        result = call["quant_out"]
-    workspace.count(x if isinstance(x, Tensor) else call["residual_in"], pattern)
-    return result
+        return normalise(workspace, x, norm, call.get("norm_out"), call.get("residual_out"))
+    _quantise(workspace, x, norm, pattern, call)
+    return call["quant_out"]
 
 
 @functools.cache

@@ -7,6 +7,7 @@ from fiar.patterns.pattern import Pattern
 from fiar.patterns.rmsnorm import RmsNorm
 from fiar.patterns.step import Prologue
 from fiar.quant import Quantised, Quantiser
+from fiar.runtime.traffic import CallKind
 from fiar.serving.workspace import WorkspaceProxy
 
 
@@ -23,8 +24,9 @@ def normalise(
         and isinstance(x, Tensor)
         and residual is not None
         and (norm.weight_bias, weight.dtype) == (0, x.dtype)
-        and workspace.route_of(x, "norm").kind == "collective"
+        and (route := workspace.route_of(x, "norm")).kind == "collective"
     ):
+        workspace.traffic.add(CallKind.of(Pattern.of(x, norm), route), x.nbytes)
         added = torch.add(unfused.all_reduce(x), residual, out=residual_out)
         out = torch.empty_like(x) if out is None else out
         unfused.rms_norm(_rows(out), _rows(added), weight, norm.eps)

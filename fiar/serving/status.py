@@ -5,7 +5,6 @@ from typing import Any
 
 from fiar.allreduce import AllReduce
 from fiar.capacity import format_bytes
-from fiar.serving.collectives import OTHER_COLLECTIVES
 from fiar.serving.demands import Workload
 from fiar.serving.workspace import WorkspaceProxy
 
@@ -39,7 +38,7 @@ def stats(workspace: WorkspaceProxy, deployment: Workload) -> dict[str, Any]:
         "fusion_tokens": deployment.fusion_token_bound(),
         "widths": _widths(allreduce, deployment),
         "calls": _calls(workspace),
-        "collectives": _collectives(workspace),
+        "collectives": stats_by_collective(workspace),
     }
 
 
@@ -69,13 +68,12 @@ def _calls(workspace: WorkspaceProxy) -> list[dict[str, Any]]:
     return [dict(zip(keys, (*kind, counts[kind]), strict=True)) for kind in sorted(counts)]
 
 
-def _collectives(workspace: WorkspaceProxy) -> dict[str, dict[str, int]]:
+def stats_by_collective(workspace: WorkspaceProxy) -> dict[str, dict[str, int]]:
     """By kind, how many ran on fiar's backends and how many on the engine's own kernels."""
     counts: dict[str, dict[str, int]] = defaultdict(lambda: {"taken": 0, "left": 0})
     for kind, count in workspace.traffic.calls_made().items():
-        is_all_reduce = kind.pattern not in OTHER_COLLECTIVES
         side = "taken" if kind.backend in workspace.backends else "left"
-        counts["all_reduce" if is_all_reduce else kind.pattern][side] += count
+        counts[kind.collective][side] += count
     return dict(sorted(counts.items()))
 
 

@@ -14,8 +14,8 @@ from fiar.capacity import Route
 from fiar.capacity.layouts import VECTOR_BYTES
 from fiar.errors import PeerError
 from fiar.patterns.operand import DTYPES
+from fiar.runtime.traffic import watch_graphs
 from fiar.serving.supervisor import Supervisor
-from fiar.serving.traffic import CallKind, Traffic, watch_graphs
 
 _MAX_CACHED_ROUTES = 1 << 16
 
@@ -50,7 +50,7 @@ class WorkspaceProxy:
         self.flashinfer = next(iter(self._flashinfers), None)
         # A deployment has one dtype, so even trtllm has a single workspace.
         self.native: Any = self.flashinfer.workspaces[0] if self.flashinfer else None
-        self.traffic, self.supervisor = Traffic(self.backends), Supervisor(self.backends.values())
+        self.traffic, self.supervisor = allreduce.traffic, Supervisor(self.backends.values())
         watch_graphs()
 
     @property  # type: ignore[misc]
@@ -75,18 +75,6 @@ class WorkspaceProxy:
 
     def route_of(self, x: torch.Tensor, pattern: str) -> Route:
         return self.route(x.shape[:-1].numel(), x.shape[-1], x.dtype, pattern)
-
-    def all_reduce(self, x: torch.Tensor, out: torch.Tensor | None = None) -> torch.Tensor:
-        total = self.allreduce.all_reduce(x, out=out)
-        self.count(x, "sum")
-        return total
-
-    def count(self, x: torch.Tensor, pattern: str) -> None:
-        route = self.route_of(x, pattern.removeprefix("norm+"))  # which says that the norm is kept
-        fallback = route.reason if route.kind in ("chunked", "collective") else ""
-        self.traffic.add(
-            CallKind(x.shape[-1], pattern, route.backend, route.kind, fallback), x.nbytes
-        )
 
     def is_buffer_size_sufficient(self, *args: Any, **kwargs: Any) -> bool:
         """An adapter gives the callers that it knows `takes` in place of this. Any other may go on

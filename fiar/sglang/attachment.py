@@ -10,6 +10,7 @@ from sglang.srt.utils import is_flashinfer_available
 
 from fiar.serving.attachment import DEFAULT_TIMEOUT_S, Attachment
 from fiar.serving.backend_choice import why_no_peer_stores
+from fiar.serving.engine import HALVES_GROUP
 from fiar.serving.opening import open_allreduce
 from fiar.serving.settings import given_variables, read_settings
 from fiar.sglang import (
@@ -17,6 +18,7 @@ from fiar.sglang import (
     staging,
     steps,  # noqa: F401 - it may not import
 )
+from fiar.sglang.collectives import own_halves
 from fiar.sglang.deployment import describe, read_options
 from fiar.sglang.patches import ENGINE, WHILE_SERVING
 
@@ -68,6 +70,7 @@ class SglangAttachment(Attachment):
             add_rms_norm=layernorm.fused_add_rmsnorm if on_gpus else None,
             graph_capture=group.graph_capture,
             custom_all_reduce=group.ca_comm,
+            halves=own_halves(group) if HALVES_GROUP in ENGINE.installed else None,
             needed_patterns=["moe+norm"] if self._options.fusion_backend == "cutedsl" else [],
         )
         self.serve(allreduce, None, is_named=False)

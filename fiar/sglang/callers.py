@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from sglang.srt.layers.flashinfer_comm_fusion import resolve_fusion_group, uses_cutedsl_ar_fusion
 from torch import Tensor
-from torch.compiler import is_compiling
+from torch.compiler import is_compiling, is_dynamo_compiling
 
 from fiar.patterns.moe_finalize import MoEFinalize
 from fiar.serving.sglang_demands import FUSED_TOKENS
@@ -28,6 +28,11 @@ def serve(group: Any, live: WorkspaceProxy) -> None:
 
 def workspace() -> WorkspaceProxy:
     return _workspace
+
+
+def workspace_of(group: Any) -> Any:
+    """None for any other group, and in code that Dynamo traces: a compiled graph calls the ops."""
+    return None if is_dynamo_compiling() or group is not _group else _workspace
 
 
 def pre_initialize_workspaces(original: Any, *args: Any, **kwargs: Any) -> None:
@@ -70,7 +75,7 @@ def can_use_all_reduce(original: Any, input_: Tensor, **caller: Any) -> bool:
 
 
 def all_reduce(original: Any, input_: Tensor, **caller: Any) -> Tensor:
-    return _workspace.all_reduce(input_)
+    return _workspace.allreduce.all_reduce(input_)
 
 
 def make_moe_fusion(original: Any, **sizes: Any) -> Any:
@@ -108,17 +113,12 @@ class MoeFusion:
     ) -> tuple[Tensor, Tensor]:
         """As in FlashInfer's kernels, indices and weights are [tokens, top_k], and -1 is absent."""
         experts = MoEFinalize(routed_output, permuted_indices, expert_weights, gated_shared_output)
-        results = _workspace.allreduce.all_reduce_rmsnorm(experts, gamma, residual, self.eps)
-        if not is_compiling():
-            _workspace.count(residual, "moe+norm")
-        return results
+        return _workspace.allreduce.all_reduce_rmsnorm(experts, gamma, residual, self.eps)
 
 
 def _normalise(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
     """Into new tensors: SGLang may still hold the residual, for a drafter."""
-    results = _workspace.allreduce.all_reduce_rmsnorm(x, weight, residual, eps)
-    _workspace.count(x, "norm")
-    return results
+    return _workspace.allreduce.all_reduce_rmsnorm(x, weight, residual, eps)
 
 
 torch.library.custom_op("fiar::sglang_rmsnorm", _normalise, mutates_args=()).register_fake(

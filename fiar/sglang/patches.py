@@ -1,6 +1,6 @@
 """Every name that the plugin patches in SGLang, and what it expects of each."""
 
-from fiar.serving.engine import Engine
+from fiar.serving.engine import HALVES_GROUP, Engine
 from fiar.serving.patching import Expectation, Patch, exactly, using
 
 _LAYERS = "sglang.srt.layers"
@@ -86,7 +86,44 @@ WHILE_SERVING = (
     ),
 )
 
+
+def _on_groups(method: str, hook: str, *parameters: str) -> Patch:
+    function = Expectation(_GROUPS, f"GroupCoordinator.{method}", parameters)
+    return Patch(function, f".collectives:{hook}", is_traced=True)
+
+
 _OPTIONAL = {
+    HALVES_GROUP: [
+        Patch(
+            exactly(_GROUPS, f"GroupCoordinator.{method}", "self", *parameters),
+            f".collectives:{method.lstrip('_')}",
+            (Expectation(_GROUPS, "GroupCoordinator.reduce_scatter_along_dim", ("dim",)),),
+            is_traced=True,
+        )
+        for method, *parameters in (
+            ("all_gather", "input_", "dim", "output_tensor_list"),
+            ("_all_gather_into_tensor", "output", "input"),
+            ("_reduce_scatter_tensor", "output", "input"),
+        )
+    ],
+    "counts of SGLang's own collectives": [
+        *(  # compiled graphs call the last two
+            _on_groups(method, "count_all_reduce", "input_")
+            for method in ("all_reduce", "_all_reduce_out_place", "_all_reduce_in_place")
+        ),
+        _on_groups("all_gatherv", "count_all_gather", "input_"),
+        _on_groups("reduce_scatterv", "count_reduce_scatter", "input_"),
+        _on_groups("broadcast", "count_broadcast", "input_"),
+        _on_groups("_all_to_all_single", "count_all_to_all", "output", "input"),
+        Patch(
+            exactly(
+                "sglang.srt.distributed.device_communicators.triton_symm_mem_ag",
+                *("MultimemAllGatherer.__call__", "self", "x"),
+            ),
+            ".collectives:count_logits_gather",
+            is_traced=True,
+        ),
+    ],
     "statistics": [
         Patch(
             exactly(_SCHEDULER, "Scheduler.get_internal_state", "self", "recv_req"),

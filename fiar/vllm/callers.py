@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
+from fiar.runtime.traffic import CallKind
 from fiar.serving import fusion_calls
-from fiar.serving.traffic import CallKind
 from fiar.serving.workspace import WorkspaceProxy
 from fiar.vllm import worker
 from fiar.vllm.linear_op import note_call
@@ -35,7 +35,7 @@ def should_use_fi_ar(original: Any, eager: Any, input_tensor: torch.Tensor) -> b
 def all_reduce(original: Any, eager: Any, input_tensor: torch.Tensor) -> torch.Tensor:
     """vLLM's takes only two dimensions, and its Transformers backend has three."""
     live = worker.workspace()
-    return original(input_tensor) if live is None else live.all_reduce(input_tensor)
+    return original(input_tensor) if live is None else live.allreduce.all_reduce(input_tensor)
 
 
 def allreduce_fusion(original: Any, *args: Any, **call: Any) -> Any:

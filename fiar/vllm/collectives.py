@@ -9,18 +9,18 @@ from typing import Any
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from fiar.serving.collectives import count_left, counting, take_gather, take_reduce_scatter
+from fiar.serving.collectives import count_left, counting, takes_gather, takes_reduce_scatter
 from fiar.vllm import worker
 
 
 def all_gather(original: Any, group: Any, input_: Tensor, dim: int) -> Tensor:
-    if take_gather(live := _workspace_of(group), input_, dim):
+    if takes_gather(live := _workspace_of(group), input_, dim):
         return live.allreduce.all_gather(input_, dim)
     return count_all_gather(original, group, input_, dim)
 
 
 def reduce_scatter(original: Any, group: Any, input_: Tensor, dim: int) -> Tensor:
-    if take_reduce_scatter(live := _workspace_of(group), input_, dim):
+    if takes_reduce_scatter(live := _workspace_of(group), input_, dim):
         return live.allreduce.reduce_scatter(input_)
     return count_reduce_scatter(original, group, input_, dim)
 

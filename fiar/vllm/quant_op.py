@@ -94,7 +94,6 @@ def _run(
     norm = RmsNorm(weight, residual.view_as(rows), eps, weight_bias)
     note_call(workspace, rows, values)
     values, written = quantise(workspace, rows, norm, form.quantiser(scale), out)
-    workspace.count(rows, "norm+" * keep_norm + form.name)
     return values, written.view(scales.shape) if form.name == "mxfp8" else scales, added, normed
 
 

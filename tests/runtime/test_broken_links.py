@@ -57,6 +57,21 @@ def test_a_self_test_gives_up_early_and_no_kernel_without_a_deadline_follows(tmp
     assert all("IOMMU" in each["remedy"] and "ACS" in each["remedy"] for each in (mnnvl, cuda))
 
 
+def flashinfer_alone_across_hosts(group):
+    with (
+        mock.patch.dict(selector.BACKENDS, cuda=LostStores),
+        mock.patch.object(steps, "TRIAL_TIMEOUT_S", 0.2),
+        mock.patch.object(selector, "why_not_one_host", lambda _: "they are on two hosts"),
+    ):
+        return outcome(group, backend=["mnnvl"], timeout_s=1800)
+
+
+def test_across_hosts_cuda_tests_the_links_even_if_it_is_no_candidate():
+    backend, why, summed = run_ranks(2, flashinfer_alone_across_hosts)[0]
+    assert (backend, summed) == ("collective", [0, 1])
+    assert "no deadline, and cuda has just failed" in why["mnnvl"]
+
+
 def deadlines_in_force(group):
     def record(self, timeout_s):
         events.append(timeout_s)

@@ -7,6 +7,8 @@ from unittest import mock
 import pytest
 import torch
 
+from fiar.backends.base import Kernel
+from fiar.backends.host import HostBackend
 from fiar.capacity.profile import Tuning
 from fiar.patterns.pattern import pattern_names
 from fiar.runtime import timing
@@ -108,6 +110,16 @@ def failures(group):
         assert (ar.implementations, list(ar.passed_over)) == ({}, ["cuda"])
 
 
+def a_wrong_gather_fails_the_self_test(group):
+    def bind(backend, pattern, launch):
+        is_gather = pattern.collective == "all_gather"
+        return Kernel(lambda *_: True) if is_gather else sound(backend, pattern, launch)
+
+    sound, speeds = HostBackend.bind, {"cuda": flat(1), "collective": flat(30)}
+    with mock.patch.object(HostBackend, "bind", bind), under_an_engine(Rig(group, speeds)) as ar:
+        assert "wrong result (all_gather)" in ar.passed_over["cuda"]
+
+
 def pinned_rounding_leaves_the_gathers(group, profile):
     for options in {"profile": profile}, {"batch_invariant": True}:
         rig = Rig(group, {"cuda": flat(1), "collective": flat(30)})
@@ -123,6 +135,7 @@ def pinned_rounding_leaves_the_gathers(group, profile):
         they_are_timed_in_the_chunks_of_the_workspace_that_the_sums_need,
         without_a_timing_they_stay_with_the_engine,
         failures,
+        a_wrong_gather_fails_the_self_test,
     ],
 )
 def test_by_timing(scenario):

@@ -20,7 +20,8 @@ from sglang.srt.runtime_context import get_parallel
 
 from fiar.attention.staging_buffers import this_thread
 from fiar.backends.base import Backend
-from fiar.serving.traffic import Traffic
+from fiar.runtime.halves import HALVES
+from fiar.serving import status
 from fiar.sglang import patches, staging
 from tests.sglang.engine import DRAFTER, TARGET, TIMEOUT_S
 
@@ -35,7 +36,7 @@ def run_in_schedulers(names):
         def outcome(name):
             workspace = scheduler.fiar.workspace
             if workspace:
-                workspace.traffic = Traffic(workspace.backends)
+                workspace.traffic.__init__(workspace.backends)
             torch.manual_seed(dist.get_rank())
             try:
                 globals()[name](workspace)
@@ -66,7 +67,7 @@ def stall_rank_1():
 
 
 def counts(workspace):
-    kinds = workspace.traffic.calls_made()
+    kinds = [kind for kind in workspace.traffic.calls_made() if kind.backend != "sglang"]
     assert {kind.backend for kind in kinds} <= {"host"}
     return {(kind.hidden, kind.pattern) for kind in kinds}
 
@@ -143,6 +144,40 @@ def a_plain_sum_goes_to_fiar_on_its_own_group_alone(workspace):
     assert not flashinfer_comm_fusion.can_use_flashinfer_allreduce(
         x, use_attn_tp_group=True, expected_world_size=2, expected_group_key=key
     )
+
+
+def gathers_and_reduce_scatters_go_by_the_table(workspace):
+    group, table = get_parallel().tp_group, workspace.allreduce.routing_table
+    shards = [torch.arange(4 * TARGET).view(4, -1).float() + rank for rank in range(2)]
+    own, total = shards[group.rank_in_group], sum(shards).chunk(2)[group.rank_in_group]
+
+    def sides():
+        assert torch.equal(group.all_gather(own), torch.cat(shards, -1))
+        joined, share = torch.zeros(2, 4, TARGET), torch.zeros(2 * TARGET)
+        group.all_gather_into_tensor(joined.view(8, -1), own)
+        assert torch.equal(joined, torch.stack(shards))
+        joined[1 - group.rank_in_group] = 0
+        group.all_gather_into_tensor(joined.view(8, -1), joined[group.rank_in_group])
+        assert torch.equal(joined, torch.stack(shards))
+        group.reduce_scatter_tensor(share.view(2, -1), own)
+        assert torch.equal(share, total.flatten())
+        whole = own.clone()
+        group.reduce_scatter_tensor(whole.chunk(2)[group.rank_in_group], whole)
+        assert torch.equal(whole.chunk(2)[group.rank_in_group], total)
+        return status.stats_by_collective(workspace)
+
+    assert sides() == {
+        "all_gather": {"taken": 0, "left": 3},
+        "reduce_scatter": {"taken": 0, "left": 2},
+    }
+    # Nothing is timed on CPUs.
+    with mock.patch.dict(table.bands, dict.fromkeys(HALVES, table.bands["sum"])):
+        assert sides() == {
+            "all_gather": {"taken": 3, "left": 3},
+            "reduce_scatter": {"taken": 2, "left": 2},
+        }
+        compiled = torch.compile(group.all_gather, backend="eager", fullgraph=True)
+        assert torch.equal(compiled(own), torch.cat(shards, -1))
 
 
 def sglang_makes_no_workspace_of_its_own(workspace):

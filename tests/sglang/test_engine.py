@@ -14,6 +14,7 @@ PROBES = (
     "what_no_kernel_takes_is_left_to_sglang",
     "a_compiled_layer_is_one_graph_for_all_sizes",
     "a_plain_sum_goes_to_fiar_on_its_own_group_alone",
+    "gathers_and_reduce_scatters_go_by_the_table",
     "sglang_makes_no_workspace_of_its_own",
     "failed_calls_are_held_on_the_gpu",
     "each_fast_prefill_plan_stages_in_a_buffer_of_its_own",
@@ -81,7 +82,13 @@ def test_the_metrics_have_every_call_and_the_deadline(served):
         {"engine": "0", "stage": "0"},
         sum(each["count"] for each in served.stats["calls"]),
     )
-    assert values("fiar_calls_total") == [(group | {"backend": "host", "pattern": "norm"}, calls)]
+    counted = {
+        (labels.pop("backend"), labels.pop("pattern")): (labels, value)
+        for labels, value in values("fiar_calls_total")
+    }
+    logits = served.stats["collectives"]["all_gather"]
+    assert counted["host", "norm"] == (group, calls)
+    assert (counted["sglang", "all_gather"], logits["taken"]) == ((group, logits["left"]), 0)
     assert values("fiar_deadline_seconds") == [(group, 240)]
     assert {labels["rank"] for labels, _ in values("fiar_wait_seconds_total")} == {"0", "1"}
 

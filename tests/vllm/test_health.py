@@ -82,7 +82,7 @@ class Graph:
 
 
 def capture(*token_counts):
-    from fiar.serving.traffic import watch_graphs
+    from fiar.runtime.traffic import watch_graphs
 
     watch_graphs(Graph)
     graph = Graph()

@@ -62,7 +62,7 @@ class Server:
         return bool(_FIAR_STARTED.search(self.processes.output()) or self.fiar_share() is not None)
 
     def fiar_share(self) -> float | None:
-        """The share of the counted collectives that fiar's kernels took, if any were counted."""
+        """The share of the group's collectives, of every kind, that fiar's kernels took."""
         taken = total = 0.0
         with self._asking("/metrics"), suppress(HTTPError):  # metrics may be off
             for family in text_string_to_metric_families(self._request("/metrics")):

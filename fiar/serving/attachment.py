@@ -14,7 +14,7 @@ from fiar.serving.engine import HALVES_GROUP, Engine
 from fiar.serving.settings import PluginSettings
 from fiar.serving.workspace import UnfusedKernels, WorkspaceProxy
 
-ROLL_CALL_S = 120.0  # the ranks have just built their group together
+BARRIER_TIMEOUT_S = 120.0  # the ranks have just built their group together
 DEFAULT_TIMEOUT_S = 1800  # a rank can spend many minutes compiling
 _CUSTOM_ALL_REDUCE_SIZES = 2, 4, 6, 8  # on one host, in both engines
 
@@ -30,10 +30,10 @@ class Attachment:
         self.workspace: WorkspaceProxy | None = None
         self.idle_reason: str | None = None  # why the engine keeps its own all-reduce
 
-    def call_roll(self) -> None:
+    def wait_for_ranks(self) -> None:
         """Each node reads its own environment, so some may lack the plugin. This names them."""
         try:
-            self._store_group = StoreGroup.of(self.group.cpu_group, ROLL_CALL_S)
+            self._store_group = StoreGroup.of(self.group.cpu_group, BARRIER_TIMEOUT_S)
             self._store_group.all_gather(None)
         except RanksMissing as error:
             name = self.engine.name.upper()
@@ -74,7 +74,7 @@ class Attachment:
         if allreduce.backend == "collective" and not is_named:
             source = allreduce.routing_table.source
             allreduce.close()
-            self.stand_aside(passed_over or f"the {source} found the plain collective fastest")
+            self.disable(passed_over or f"the {source} found the plain collective fastest")
             return
         self.workspace = WorkspaceProxy(allreduce, unfused, self.engine.name.lower())
         if passed_over:
@@ -84,7 +84,7 @@ class Attachment:
         self.log(logging.INFO, status.start_up_line(allreduce, self.deployment, fuser))
         self.log(logging.INFO, str(allreduce.routing_table))
 
-    def stand_aside(self, reason: str) -> None:
+    def disable(self, reason: str) -> None:
         self.idle_reason, self.workspace = reason, None
         self.log(logging.WARNING, f"{self.engine.name} keeps its own all-reduce: {reason}")
 

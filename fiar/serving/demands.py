@@ -140,7 +140,7 @@ class Deployment:
         """The most tokens that a model's own code may fuse at this width."""
         size_bytes = self.limits.helper_bytes or 0
         # Not at a latent width: there Kimi K3 keeps this many rows of zeros in every layer.
-        widths = [each.hidden for each in (self.target, self.active_drafter) if each]
+        widths = [model.hidden for model in (self.target, self.active_drafter) if model]
         is_widened = bool(size_bytes) and self.widens_fusion and hidden in widths
         if self.batch_invariant:  # every batch or none
             return self.max_num_batched_tokens if is_widened else 0
@@ -178,8 +178,10 @@ class Deployment:
         self, name: str, widths: ModelWidths, roles: list[str], fused_tokens: int
     ) -> list[Caller]:
         passes = [self._dispatcher(role) for role in roles]
-        graphs = tuple(sorted({tokens for each in passes for tokens in each.graph_tokens}))
-        decode = tuple(self._full_decode_tokens(each) for each in passes)
+        graphs = tuple(
+            sorted({tokens for dispatcher in passes for tokens in dispatcher.graph_tokens})
+        )
+        decode = tuple(self._full_decode_tokens(dispatcher) for dispatcher in passes)
         most = max(self.max_num_batched_tokens, *graphs, *decode)
 
         def caller(source: str, hidden: int, at_least: int = 0) -> Caller:
@@ -197,7 +199,7 @@ class Deployment:
 
     def _markov_caller(self, drafter: Caller, hidden: int) -> Caller:
         def requests(counts: tuple[int, ...]) -> tuple[int, ...]:
-            return tuple(sorted({-(-each // self.num_speculative_tokens) for each in counts}))
+            return tuple(sorted({-(-count // self.num_speculative_tokens) for count in counts}))
 
         graphs, decode = requests(drafter.graph_tokens), requests(drafter.decode_tokens)
         most = max(self.max_num_seqs, *graphs, *decode)

@@ -1,5 +1,6 @@
 """What a plugin tells the shared code about its engine, and whether the installed release fits."""
 
+import importlib
 import logging
 import os
 from collections.abc import Iterable, Mapping, Sequence
@@ -85,6 +86,15 @@ class Engine:
 
     def mismatch(self, problem: str) -> SetupError:
         return SetupError(str(Fit(self.name, metadata.version(self.name), False, [problem], {})))
+
+
+def check_engines() -> list[Fit]:
+    """One for each engine that is installed. It reads their source, and needs no GPU."""
+    return [
+        importlib.import_module(f"fiar.{name}.patches").ENGINE.fit()
+        for name in ("vllm", "sglang")
+        if any(metadata.distributions(name=name))
+    ]
 
 
 def _problems(changes: Iterable[Change]) -> list[str]:

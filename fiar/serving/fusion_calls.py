@@ -174,7 +174,9 @@ def _quantise(
     workspace: WorkspaceProxy, x: Tensor | Prologue, norm: RmsNorm, pattern: str, call: Arguments
 ) -> None:
     quantiser = _quantiser(pattern.rpartition("+")[2], call)
-    outputs = (each for each in quantiser.operands(Pattern.of(x, norm).shape) if each.is_output)
+    outputs = (
+        operand for operand in quantiser.operands(Pattern.of(x, norm).shape) if operand.is_output
+    )
     targets = [*map(_view_as, outputs, (call["quant_out"], call.get("scale_out")))]
     scales = quantiser.scale if isinstance(quantiser, quant.FP8Static) else targets[1]
     normed = call.get("norm_out") if pattern.startswith("norm") else None

@@ -18,9 +18,9 @@ class Metrics:
             options: dict[str, Any] = {"registry": registry, "multiprocess_mode": "mostrecent"}
             return Gauge(f"fiar_{name}", text, [*group_labels, *labels], **options)
 
-        self._calls = counter("calls", "All-reduces, replayed ones too.", "backend", "pattern")
+        self._calls = counter("calls", "Collectives, replayed ones too.", "backend", "pattern")
         self._bytes = counter("bytes", "One rank's input to them.", "backend", "pattern")
-        self._fallbacks = counter("fallbacks", "Those that were not one launch.", "reason")
+        self._fallbacks = counter("fallbacks", "All-reduces that were not one launch.", "reason")
         self._missed = counter("missed_deadlines", "Calls that a rank gave up on.", "rank")
         self._waits = counter(
             "wait_seconds", "Time that a rank waited for a peer.", "rank", "peer", "peer_host"
@@ -39,11 +39,11 @@ class Metrics:
             if peer != rank:
                 totals[self._waits, rank, peer, health["hosts"][peer]] = waited_s
         if rank == 0:  # the rest is the same on every rank
-            for each in health["traffic"]:
-                totals[self._calls, each["backend"], each["pattern"]] += each["calls"]
-                totals[self._bytes, each["backend"], each["pattern"]] += each["bytes"]
-                if each["fallback"]:
-                    totals[self._fallbacks, each["fallback"]] += each["calls"]
+            for row in health["traffic"]:
+                totals[self._calls, row["backend"], row["pattern"]] += row["calls"]
+                totals[self._bytes, row["backend"], row["pattern"]] += row["bytes"]
+                if row["fallback"]:
+                    totals[self._fallbacks, row["fallback"]] += row["calls"]
             for name, backend in health["backends"].items():
                 self._workspace.labels(*group, name).set(backend["allocation_bytes"])
                 self._multicast.labels(*group, name).set(backend["multicast"])

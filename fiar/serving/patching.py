@@ -73,7 +73,7 @@ class Patch:
 
     def problems(self) -> list[str]:
         expected = self.function, *self.callers
-        return [problem for each in expected if (problem := each.problem())]
+        return [problem for expectation in expected if (problem := expectation.problem())]
 
     def load(self, package: str) -> Callable[[], object]:
         module, _, name = self.hook.partition(":")

@@ -33,11 +33,12 @@ class SglangDeployment:
     def callers(self) -> list[Caller]:
         """A workspace that takes every batch up to the bound needs no model of SGLang's graphs."""
         return [
-            Caller(each.source, each.hidden, (), (), FUSED_TOKENS, each) for each in self.demands()
+            Caller(demand.source, demand.hidden, (), (), FUSED_TOKENS, demand)
+            for demand in self.demands()
         ]
 
     def cutoff_bytes(self) -> int:
-        row_bytes = max(each.hidden * element_bytes(each.dtype) for each in self.demands())
+        row_bytes = max(demand.hidden * element_bytes(demand.dtype) for demand in self.demands())
         return FUSED_TOKENS * row_bytes
 
     def fusion_token_bound(self) -> int:

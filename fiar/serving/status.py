@@ -10,14 +10,7 @@ from fiar.serving.workspace import WorkspaceProxy
 
 
 def start_up_line(allreduce: AllReduce, deployment: Workload, fuser: str) -> str:
-    widths = ", ".join(
-        f"{each['usable_tokens']} at width {each['hidden']} ({' and '.join(each['sources'])})"
-        + (
-            f" of {each['planned_tokens']} planned"
-            * (each["usable_tokens"] < each["planned_tokens"])
-        )
-        for each in _widths(allreduce, deployment)
-    )
+    widths = ", ".join(map(_describe_width, _widths(allreduce, deployment)))
     bound = deployment.fusion_token_bound()
     return (
         f"backend {allreduce.backend}, {allreduce.world_size} ranks, "
@@ -25,6 +18,12 @@ def start_up_line(allreduce: AllReduce, deployment: Workload, fuser: str) -> str
         + (f"{fuser} fuses up to {bound} tokens" if bound else "the fusion pass is off")
         + f"; multicast is {'live' if allreduce.multicast else 'off'}"
     )
+
+
+def _describe_width(width: dict[str, Any]) -> str:
+    usable, planned = width["usable_tokens"], width["planned_tokens"]
+    text = f"{usable} at width {width['hidden']} ({' and '.join(width['sources'])})"
+    return f"{text} of {planned} planned" if usable < planned else text
 
 
 def stats(workspace: WorkspaceProxy, deployment: Workload) -> dict[str, Any]:
@@ -49,8 +48,8 @@ def health(workspace: WorkspaceProxy) -> dict[str, Any]:
         "rank": allreduce.rank,
         "hosts": supervisor.hosts,
         "backends": {
-            name: {"allocation_bytes": each.allocation_bytes, "multicast": each.multicast}
-            for name, each in workspace.backends.items()
+            name: {"allocation_bytes": backend.allocation_bytes, "multicast": backend.multicast}
+            for name, backend in workspace.backends.items()
         },
         "traffic": workspace.traffic.totals(),
         "waited_s": allreduce.waited_s(),

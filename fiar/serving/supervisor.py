@@ -34,7 +34,7 @@ class Supervisor:
     def __init__(self, backends: Collection[Backend]) -> None:
         self.failure: PeerError | None = None
         self.grace_s = GRACE_S
-        self.hosts = [place.host for each in [*backends][:1] for place in each.context.topologies]
+        self.hosts = [rank.host for first in [*backends][:1] for rank in first.context.topologies]
         self._backends, self._is_holding = backends, False
         self._lock, self._stopping = threading.Lock(), threading.Event()
         threading.Thread(target=self._watch, name="fiar-supervisor", daemon=True).start()

@@ -45,7 +45,7 @@ class WorkspaceProxy:
         self.prefetch_for: Callable[[torch.Tensor], torch.Tensor | None] = lambda _: None
         self.backends = allreduce.implementations
         self._flashinfers = [
-            each for each in self.backends.values() if isinstance(each, FlashInferBackend)
+            backend for backend in self.backends.values() if isinstance(backend, FlashInferBackend)
         ]
         self.flashinfer = next(iter(self._flashinfers), None)
         # A deployment has one dtype, so even trtllm has a single workspace.
@@ -92,7 +92,7 @@ class WorkspaceProxy:
     def _unmappable(self) -> list[Any]:
         if "cuda" in self.backends:  # FlashInfer's error for a workspace that must stay
             raise NotImplementedError("fiar's backend cuda cannot unmap its workspace")
-        return [native for each in self._flashinfers for native in each.workspaces]
+        return [native for backend in self._flashinfers for native in backend.workspaces]
 
     def destroy(self) -> None:
         """A failure that shows only now is logged, and the rest of the engine shuts down."""

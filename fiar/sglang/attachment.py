@@ -9,10 +9,9 @@ from sglang.srt.runtime_context import get_exec, get_parallel
 from sglang.srt.utils import is_flashinfer_available
 
 from fiar.serving.attachment import DEFAULT_TIMEOUT_S, Attachment
-from fiar.serving.backend_choice import why_no_peer_stores
 from fiar.serving.engine import HALVES_GROUP
 from fiar.serving.opening import open_allreduce
-from fiar.serving.settings import given_variables, read_settings
+from fiar.serving.settings import given_variables, read_settings, why_no_peer_stores
 from fiar.sglang import (
     callers,
     staging,
@@ -32,14 +31,14 @@ class SglangAttachment(Attachment):
         if is_flashinfer_available():
             self.log(logging.INFO, f"attention: staging: {staging.guard()}")
         if reason := self._plan(scheduler):
-            self.stand_aside(reason)
+            self.disable(reason)
         else:
             self._open()
 
     def _plan(self, scheduler: Any) -> str | None:
         """Why there is nothing to plan, if so."""
         if self.group.world_size > 1:
-            self.call_roll()
+            self.wait_for_ranks()
             self.require_same(self._settings, {})
         try:
             self._options = read_options()

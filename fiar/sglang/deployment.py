@@ -15,7 +15,7 @@ from fiar.serving.widths import ModelWidths, read_widths
 
 def read_options() -> SglangOptions:
     flags, tp = get_context().resolved_server_args_dict(), get_parallel().tp_size
-    sizes = {resolve_fusion_world_size(use_attn_tp_group=each) for each in (True, False)}
+    sizes = {resolve_fusion_world_size(use_attn_tp_group=flag) for flag in (True, False)}
     return SglangOptions(
         tp=tp,
         fusion_backend=flags["flashinfer_allreduce_fusion_backend"],

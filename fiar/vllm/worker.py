@@ -13,10 +13,9 @@ from fiar.capacity.units import MIB
 from fiar.runtime.timing import EngineHalves
 from fiar.serving import status
 from fiar.serving.attachment import DEFAULT_TIMEOUT_S, Attachment
-from fiar.serving.backend_choice import choose_backend, why_no_peer_stores
 from fiar.serving.engine import HALVES_GROUP
 from fiar.serving.opening import open_allreduce
-from fiar.serving.settings import given_variables, read_settings
+from fiar.serving.settings import choose_backend, given_variables, read_settings, why_no_peer_stores
 from fiar.serving.workspace import WorkspaceProxy
 from fiar.vllm import attention, linear_op
 from fiar.vllm.deployment import describe
@@ -37,11 +36,11 @@ class VllmAttachment(Attachment):
         self._eager = getattr(group.device_communicator, "fi_ar_comm", None)
         self._stock_eager = dict(vars(self._eager)) if self._eager else {}
         if reason := self._plan():
-            self.stand_aside(reason)
+            self.disable(reason)
 
-    def stand_aside(self, reason: str) -> None:
+    def disable(self, reason: str) -> None:
         """Nothing has been compiled yet, and every hook now calls what it wraps."""
-        super().stand_aside(reason)
+        super().disable(reason)
         remove_stamp(self.config)
         if self._eager:
             self._eager.__dict__ = self._stock_eager
@@ -58,7 +57,7 @@ class VllmAttachment(Attachment):
         config, group, eager = self.config, self.group, self._eager
         if group.world_size == 1:
             return "the tensor-parallel size is 1"
-        self.call_roll()
+        self.wait_for_ranks()
         if config.model_config is None:
             return "the config has no model"
         communicator = group.device_communicator
@@ -110,7 +109,7 @@ class VllmAttachment(Attachment):
             sleep_mode=self.config.model_config.enable_sleep_mode,
         )
         if choice.wanted is None:
-            self.stand_aside(choice.reason)
+            self.disable(choice.reason)
             return
         if choice.reason:
             self.log(logging.WARNING, choice.reason)

@@ -52,5 +52,5 @@ def test_another_release_gets_the_patches_that_fit_and_one_line(renamed, line, i
 
 
 def test_the_installed_release_fits_whole_and_is_tested():
-    code = "from fiar.serving.fit import check_engines; print(check_engines()[-1])"
+    code = "from fiar.serving.engine import check_engines; print(check_engines()[-1])"
     assert run_python("-c", code).stdout == "the plugin fits SGLang 1.0.1, and is tested with it\n"

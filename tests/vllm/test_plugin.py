@@ -159,7 +159,7 @@ def only_the_first_node_has_it():
         if rank == 0:
             os.environ.update(ON)
             register()
-            importlib.import_module("fiar.serving.attachment").ROLL_CALL_S = 1.0
+            importlib.import_module("fiar.serving.attachment").BARRIER_TIMEOUT_S = 1.0
 
     hosts.on_ranks(calls.make_config(**SMALL), print, before=before)
 

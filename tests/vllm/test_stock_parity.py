@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from fiar.serving import source
-from fiar.serving.fit import check_engines
+from fiar.serving.engine import check_engines
 from tests.vllm import calls
 from tests.vllm.altering import alter
 from tests.vllm.calls import EAGER_OFF, EAGER_ON, INVARIANT, ON, extended

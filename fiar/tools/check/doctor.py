@@ -19,7 +19,7 @@ from fiar.distributed.store import StepFailed, StoreGroup, describe_by_rank
 from fiar.distributed.topology import RankTopology, read_topology
 from fiar.errors import SetupError
 from fiar.runtime.selector import why_not_after
-from fiar.serving.fit import check_engines
+from fiar.serving.engine import check_engines
 
 _TRIAL = Demand(hidden=4096, max_tokens=32, dtype="bfloat16")
 _GPU_KEYS = ("name", "uuid", "multicast", "nvlink_domain", "fabric_fault", "imex_channel")

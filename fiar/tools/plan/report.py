@@ -22,10 +22,9 @@ from fiar.capacity.backend_order import (
 from fiar.capacity.profile import Tuning, load_profile
 from fiar.capacity.route import COLLECTIVE
 from fiar.errors import UsageError
-from fiar.serving.backend_choice import choose_backend, why_no_peer_stores
 from fiar.serving.demands import Caller, Workload
 from fiar.serving.gpus import GpuModel
-from fiar.serving.settings import VARIABLES, read_settings
+from fiar.serving.settings import VARIABLES, choose_backend, read_settings, why_no_peer_stores
 from fiar.serving.vllm_releases import FUSE_BY_HAND, RELEASES, TESTED_RELEASES, Release
 from fiar.tools.plan import sglang
 from fiar.tools.plan.flags import Arguments, read_truth

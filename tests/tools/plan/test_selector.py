@@ -12,8 +12,8 @@ from fiar.capacity.profile import Profile, Tuning, save_profile
 from fiar.distributed.store import StepFailed
 from fiar.errors import UsageError
 from fiar.runtime import selector
-from fiar.serving.backend_choice import choose_backend
 from fiar.serving.gpus import GPUS
+from fiar.serving.settings import choose_backend
 from fiar.serving.vllm_releases import RELEASES
 from tests.tools.plan.servers import read_server
 

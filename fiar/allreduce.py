@@ -9,15 +9,13 @@ from torch.compiler import is_dynamo_compiling
 
 from fiar.errors import UsageError
 from fiar.gemm.linear import Gemm
-from fiar.patterns.all_gather import Joined, Shard, gather_along
+from fiar.patterns.halves import Joined, Shard, Shares, gather_along
 from fiar.patterns.operand import require_one_float, require_tensor
 from fiar.patterns.pattern import Pattern
 from fiar.patterns.plain import Sum
-from fiar.patterns.reduce_scatter import Shares
 from fiar.patterns.rmsnorm import RmsNorm
-from fiar.patterns.scaling import FP8
 from fiar.patterns.step import Epilogue, Prologue, Quantiser
-from fiar.quant import FP8Static, FP8Weight, Quantised
+from fiar.quant import FP8, FP8Static, FP8Weight, Quantised
 from fiar.runtime import linear_op, tracing
 from fiar.runtime.communicator import Communicator
 from fiar.runtime.tensors import is_wrapper, refuse_dtensor

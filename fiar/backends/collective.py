@@ -12,7 +12,7 @@ from fiar.backends.base import BackendContext
 from fiar.backends.streams import is_capturing
 from fiar.distributed.store import RanksMissing
 from fiar.errors import PeerError, UsageError, name_ranks
-from fiar.patterns.all_gather import as_bytes
+from fiar.patterns.halves import as_bytes
 
 # Sums a tensor over the ranks. It may work in place, and may then return None.
 Fallback = Callable[[torch.Tensor], torch.Tensor | None]

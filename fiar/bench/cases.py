@@ -11,11 +11,10 @@ from torch import Tensor
 
 from fiar.allreduce import AllReduce
 from fiar.capacity import Route
-from fiar.patterns.all_gather import Joined, Shard
+from fiar.patterns.halves import Joined, Shard, Shares
 from fiar.patterns.operand import Shape
 from fiar.patterns.pattern import Pattern, example_pattern
 from fiar.patterns.plain import Input, Sum
-from fiar.patterns.reduce_scatter import Shares
 from fiar.patterns.rmsnorm import RmsNorm
 from fiar.runtime.signature import Signature
 

@@ -15,8 +15,7 @@ from fiar.gemm.tuning import Vendor
 from fiar.patterns.pattern import Pattern
 from fiar.patterns.plain import Input
 from fiar.patterns.rmsnorm import RmsNorm
-from fiar.patterns.scaling import FP8
-from fiar.quant import FP8Group, FP8Weight
+from fiar.quant import FP8, FP8Group, FP8Weight
 from fiar.runtime.gemms import linear_operands
 
 _LAYERS = 8

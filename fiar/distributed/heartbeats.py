@@ -3,9 +3,8 @@
 import secrets
 import shutil
 import struct
-from abc import ABC, abstractmethod
 from pathlib import Path
-from typing import ClassVar, NamedTuple
+from typing import NamedTuple
 
 import torch.distributed as dist
 
@@ -20,22 +19,15 @@ class Heartbeat(NamedTuple):
     launches: int = 0
 
 
-class Board(ABC):
-    goes_with_rank_0: ClassVar[bool]
-
-    @abstractmethod
-    def exchange(self, own: Heartbeat) -> list[Heartbeat]:
-        """Posts `own`, and reads every rank's. It may raise, and work again the next time."""
-
-
-def open_board(store_group: StoreGroup) -> Board:
-    """All ranks call this together."""
+def open_board(store_group: StoreGroup) -> "_StoreBoard | _FileBoard":
+    """All ranks call this together. The board's `exchange` posts this rank's heartbeat and reads
+    every rank's. That may raise, and work again the next time."""
     # Each backend that an AllReduce holds has a board of its own.
     token = store_group.all_gather(secrets.token_hex(4), "the watchdog's start")[0]
     store = store_group.store
     while isinstance(store, dist.PrefixStore):
         store = store.underlying_store  # type: ignore[assignment]
-    board = (
+    board: _StoreBoard | _FileBoard = (
         _FileBoard(store_group, token, store.path)
         if isinstance(store, dist.FileStore)
         else _StoreBoard(store_group, token)
@@ -44,7 +36,7 @@ def open_board(store_group: StoreGroup) -> Board:
     return board
 
 
-class _StoreBoard(Board):
+class _StoreBoard:
     goes_with_rank_0 = True
 
     def __init__(self, store_group: StoreGroup, token: str) -> None:
@@ -63,7 +55,7 @@ class _StoreBoard(Board):
         return [Heartbeat(*map(int, slot.split())) for slot in slots]
 
 
-class _FileBoard(Board):
+class _FileBoard:
     """Beside a FileStore, whose own file grows with every write. The last to close removes it."""
 
     goes_with_rank_0 = False

@@ -17,7 +17,7 @@ from fiar.capacity.layouts import VECTOR_BYTES
 from fiar.gemm.operands import SCALE_BLOCK, Operands
 from fiar.gemm.tiling import MAX_TOKENS, Tiling, padded_tokens
 from fiar.kernels import loader
-from fiar.patterns.scaling import FP8
+from fiar.quant import FP8
 
 _ELEMENTS = {torch.bfloat16: "__nv_bfloat16", torch.float16: "__half", FP8: "__nv_fp8_e4m3"}
 _PROBLEM = struct.Struct("9i 5i P Pii Pii")  # in gemm.cuh
@@ -129,11 +129,11 @@ def build_gemms(world_size: int, capability: tuple[int, int], name: str) -> list
     dtype = getattr(torch, name)
     if capability[0] not in (9, 10) or dtype not in _ELEMENTS:
         return []
-    formats = (dtype, dtype, False), (FP8, dtype, False), (FP8, dtype, True)
+    formats = (dtype, False), (FP8, False), (FP8, True)
     buckets = {padded_tokens(tokens) for tokens in range(1, MAX_TOKENS + 1)}
     builds = [
-        Build(capability, *kinds, tokens, ranks)
-        for kinds, tokens, ranks in product(formats, buckets, (0, world_size))
+        Build(capability, element, dtype, scales_chunks, tokens, ranks)
+        for (element, scales_chunks), tokens, ranks in product(formats, buckets, (0, world_size))
     ]
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
         return list(pool.map(Build.compile, builds))

@@ -7,8 +7,7 @@ from torch import Tensor
 
 from fiar.errors import UsageError
 from fiar.patterns.operand import DTYPES, require_tensor
-from fiar.patterns.scaling import FP8
-from fiar.quant import FP8Group, FP8PerToken, FP8Quantiser, FP8Static, FP8Weight, Quantised
+from fiar.quant import FP8, FP8Group, FP8PerToken, FP8Quantiser, FP8Static, FP8Weight, Quantised
 
 SCALE_BLOCK = 128
 

@@ -1,7 +1,7 @@
 // Reads a call's arguments, and declines any that a kernel cannot take as they are.
 //
 // Asking five tensors these questions costs Python more than a launch does. So a repeated call tries
-// its kernel first, and only a declined one goes to calls/signature.py to be refused or copied.
+// its kernel first, and only a declined one goes to runtime/signature.py to be refused or copied.
 #pragma once
 
 #include <tvm/ffi/any.h>
@@ -24,7 +24,7 @@ union Word {  // one field of a functor
 };
 constexpr size_t kMaxWords = 32;
 
-// One Operand, as backends/native.py writes it out.
+// One Operand, as backends/base.py writes it out.
 struct Rule {
   int word;
   bool is_number, is_output, is_optional, works_in_place;

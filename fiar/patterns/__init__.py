@@ -1,1 +1,1 @@
-"""What comes before and after the sum, one file a step. The quantisers are in fiar/quant.py."""
+"""What comes before and after the sum. The quantisers are in fiar/quant.py."""

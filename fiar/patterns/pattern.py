@@ -8,12 +8,11 @@ import torch
 from torch import Tensor
 
 from fiar.errors import UsageError
-from fiar.patterns.all_gather import Joined, Shard
+from fiar.patterns.halves import Joined, Shard, Shares
 from fiar.patterns.hyper_connection import HyperConnection
 from fiar.patterns.moe_finalize import MoEFinalize
 from fiar.patterns.operand import Operand, Shape
 from fiar.patterns.plain import Input, Sum
-from fiar.patterns.reduce_scatter import Shares
 from fiar.patterns.rmsnorm import RmsNorm
 from fiar.patterns.step import Epilogue, Prologue, Quantiser, Step
 from fiar.quant import MXFP8, NVFP4, FP8Group, FP8PerToken, FP8Static

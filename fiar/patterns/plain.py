@@ -53,10 +53,6 @@ class Product(Input):
 class Sum(Epilogue):
     name = "sum"
 
-    @classmethod
-    def example(cls, shape: Shape, draw: Draw) -> Self:
-        return cls()
-
     def operands(self, shape: Shape) -> tuple[Operand, ...]:
         return (shape.like_x("out", is_output=True),)
 

@@ -25,9 +25,9 @@ class Step(ABC):
     reduces_rows: ClassVar[bool] = False  # its functor needs a whole row in one cluster
 
     @classmethod
-    @abstractmethod
     def example(cls, shape: Shape, draw: Draw) -> Self:
         """A typical one, for checks, timing and builds ahead of time."""
+        return cls()
 
     @abstractmethod
     def operands(self, shape: Shape) -> tuple[Operand, ...]:

@@ -14,10 +14,9 @@ from fiar.backends.collective import Collective
 from fiar.backends.tags import Tag
 from fiar.capacity import Route
 from fiar.errors import UsageError
-from fiar.patterns.all_gather import Shard
+from fiar.patterns.halves import Shard, Shares
 from fiar.patterns.pattern import Pattern
 from fiar.patterns.plain import Input, Sum
-from fiar.patterns.reduce_scatter import Shares
 from fiar.runtime.signature import Signature, dense_copy
 from fiar.runtime.traffic import CallKind
 

@@ -30,11 +30,10 @@ from fiar.capacity.units import require_timeout, whole_number
 from fiar.distributed.store import RanksMissing, StoreGroup
 from fiar.distributed.topology import read_topology, require_topology
 from fiar.errors import PeerError, UsageError
-from fiar.patterns.all_gather import Joined, Shard
+from fiar.patterns.halves import Joined, Shard, Shares
 from fiar.patterns.operand import Shape
 from fiar.patterns.pattern import Pattern, example_pattern, require_pattern_name
 from fiar.patterns.plain import Sum
-from fiar.patterns.reduce_scatter import Shares
 from fiar.patterns.step import COLLECTIVES
 from fiar.runtime import ops
 from fiar.runtime.call import PreparedCall

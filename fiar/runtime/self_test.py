@@ -11,11 +11,10 @@ from fiar.backends.collective import Collective
 from fiar.capacity import Launch, Route
 from fiar.capacity.buffer import STRATEGIES
 from fiar.errors import SetupError
-from fiar.patterns.all_gather import Joined, Shard
+from fiar.patterns.halves import Joined, Shard, Shares
 from fiar.patterns.operand import Shape
 from fiar.patterns.pattern import Pattern
 from fiar.patterns.plain import Input, Sum
-from fiar.patterns.reduce_scatter import Shares
 from fiar.patterns.rmsnorm import RmsNorm
 from fiar.runtime.call import PreparedCall
 from fiar.runtime.halves import route_half

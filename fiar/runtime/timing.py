@@ -21,10 +21,9 @@ from fiar.capacity.backend_order import LARGEST_TIMED_BYTES
 from fiar.distributed.deadline import TRIAL_TIMEOUT_S, poll
 from fiar.distributed.topology import most_ranks_on_a_gpu
 from fiar.errors import SetupError
-from fiar.patterns.all_gather import Joined, Shard
+from fiar.patterns.halves import Joined, Shard, Shares
 from fiar.patterns.pattern import Pattern
 from fiar.patterns.plain import Input, Sum
-from fiar.patterns.reduce_scatter import Shares
 from fiar.patterns.rmsnorm import RmsNorm
 from fiar.runtime.call import PreparedCall
 from fiar.runtime.halves import route_half

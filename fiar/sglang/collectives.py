@@ -7,8 +7,7 @@ import torch
 from sglang.srt.runtime_context import get_parallel
 from torch import Tensor
 
-from fiar.patterns.all_gather import Joined, Shard
-from fiar.patterns.reduce_scatter import Shares
+from fiar.patterns.halves import Joined, Shard, Shares
 from fiar.runtime.timing import EngineHalves
 from fiar.serving.collectives import counting, leave, takes_gather, takes_reduce_scatter
 from fiar.sglang.callers import workspace_of

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fiar import quant
 from fiar.patterns.rmsnorm import RmsNorm
-from fiar.patterns.scaling import FP8
+from fiar.quant import FP8
 from fiar.serving.norms import quantise
 from fiar.vllm import worker
 from fiar.vllm.linear_op import note_call

@@ -10,7 +10,7 @@ import torch
 from torch import fx
 from torch._higher_order_ops.auto_functionalize import auto_functionalized
 
-from fiar.patterns.scaling import FP8
+from fiar.quant import FP8
 from fiar.vllm.quant_op import Format
 from fiar.vllm.unfused import GROUP_LIMITS
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fiar import quant
 from fiar.backends.collective import Fallback
-from fiar.patterns.scaling import FP8_MAX
+from fiar.quant import FP8_MAX
 from fiar.serving.workspace import UnfusedKernels
 
 # The arguments of vLLM's group quantisers with which they equal fiar's.

@@ -8,7 +8,7 @@ import torch
 
 import fiar
 from fiar import quant
-from fiar.patterns.all_gather import as_bytes
+from fiar.patterns.halves import as_bytes
 from tests.patterns.inputs import assert_same_bits
 from tests.support.ranks import run_ranks, run_threads
 from tests.support.reference import DTYPES, EPS, Problem

@@ -8,10 +8,9 @@ import torch
 from fiar import PeerError
 from fiar.bench.workspaces import bind_call
 from fiar.capacity import Launch
-from fiar.patterns.all_gather import Joined, Shard, as_bytes
+from fiar.patterns.halves import Joined, Shard, Shares, as_bytes
 from fiar.patterns.pattern import Pattern
 from fiar.patterns.plain import Sum
-from fiar.patterns.reduce_scatter import Shares
 from fiar.patterns.rmsnorm import RmsNorm
 from tests.allreduce.test_halves import shard
 from tests.gpu.streams import Step, is_clean, launch_all, local_ranks, rank_streams, run

@@ -1,4 +1,4 @@
-"""The two steps of an all-gather. It joins rows, and any dimension is first folded into that."""
+"""The two halves of an all-reduce: reduce-scatter, with any epilogue, and all-gather."""
 
 import math
 from collections.abc import Callable
@@ -8,8 +8,10 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from fiar.capacity.layouts import VECTOR_BYTES
 from fiar.errors import UsageError
 from fiar.patterns.operand import DTYPES, Operand, Shape
+from fiar.patterns.plain import Input
 from fiar.patterns.step import Draw, Epilogue, Prologue
 
 # Others go as bytes, since kernels take their tensors through DLPack, which lacks some.
@@ -17,7 +19,43 @@ _SENT_AS_THEY_ARE = (*DTYPES, torch.float8_e4m3fn, torch.int32, torch.int64)
 
 
 @dataclass(frozen=True)
+class Shares(Prologue):
+    """`x`, cut along its first dimension into one share per rank. The call's shape is a share's."""
+
+    x: Tensor
+    ranks: int
+
+    name = "scatter"
+    collective = "reduce_scatter"
+
+    @classmethod
+    def example(cls, shape: Shape, draw: Draw) -> Self:
+        return cls(draw(*shape.size).to(shape.dtype), 1)
+
+    @property
+    def shape(self) -> Shape:
+        (rows, *others), dtype = Input(self.x).shape
+        if not others or rows % self.ranks:
+            raise UsageError(
+                f"x has shape {list(self.x.shape)}; it must be [rows, ..., hidden], "
+                f"with rows that divide among {self.ranks} ranks"
+            )
+        return Shape((rows // self.ranks, *others), dtype)
+
+    def operands(self, shape: Shape) -> tuple[Operand, ...]:
+        return Input(self.x).operands(Shape(tuple(self.x.shape), shape.dtype))
+
+    def constants(self, shape: Shape) -> tuple[int, ...]:
+        return (math.prod(shape.size) * shape.dtype.itemsize // VECTOR_BYTES,)
+
+    def reference(self) -> Tensor:
+        return self.x
+
+
+@dataclass(frozen=True)
 class Shard(Prologue):
+    """This rank's part of an all-gather."""
+
     x: Tensor  # [rows, width]
 
     name = "shard"

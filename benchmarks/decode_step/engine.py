@@ -2,9 +2,11 @@
 
 import json
 import os
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from filelock import FileLock
 from torch import Tensor
 
 SIDES = "stock", "fiar"
@@ -73,12 +75,15 @@ class Measurement(NamedTuple):
 def start(side: str, setup: Setup, scratch: Path) -> None:
     folder = scratch / side
     os.environ.update(_ENVIRONMENT, FIAR_VLLM=str(int(side == "fiar")), VLLM_CACHE_ROOT=str(folder))
-    from vllm import LLM
+    # fiar times its GEMMs as it warms up, so that waits until stock has started.
+    stock_start = FileLock(scratch / "stock.lock")
+    with stock_start if side == "stock" else nullcontext():
+        from vllm import LLM
 
-    from benchmarks.decode_step.shard import Shard
+        from benchmarks.decode_step.shard import Shard
 
-    shard = Shard(side, setup)
-    llm = LLM(**engine_arguments(setup, folder / "model"))
+        shard = Shard(side, setup, warm_up_lock=stock_start)
+        llm = LLM(**engine_arguments(setup, folder / "model"))
     llm.apply_model(shard.watch)
     _running.update(llm=llm, shard=shard)
 

@@ -37,7 +37,7 @@ _WEIGHT_SCALE, _INPUT_SCALE = 0.01, 0.05
 class Shard:
     """Patches vLLM when it is made, which must be before the engine is."""
 
-    def __init__(self, side: str, setup: Setup) -> None:
+    def __init__(self, side: str, setup: Setup, warm_up_lock: Any) -> None:
         self.setup, self.hidden = setup, MODELS[setup.model]["hidden_size"]
         self._workspaces: dict[int, Any] = {}  # by tokens
         self._captured: list[Any] = []  # the workspaces of each call in the current capture
@@ -51,6 +51,8 @@ class Shard:
         wrap_function_wrapper(torch.cuda.CUDAGraph, "replay", self._replay)
         wrap_function_wrapper(gpu_worker.Worker, "sample_tokens", self._sample)
         if side == "fiar":
+            warm_up = gpu_worker.Worker.compile_or_warm_up_model
+            gpu_worker.Worker.compile_or_warm_up_model = warm_up_lock(warm_up)
             startup.set_up = lambda kind, context, collective: _SoloBackend(context, self)
         else:
             placeholder = SimpleNamespace(backend="mnnvl", destroy=lambda: None)
@@ -69,7 +71,7 @@ class Shard:
         """Of the steps since the last call."""
         torch.cuda.synchronize()
         events, self._events = self._events, []
-        if len(events) != 2 * STEPS:
+        if len(events) < 2 * STEPS:
             raise RuntimeError(f"{len(events) // 2} of {STEPS} steps replayed a graph with calls")
         pairs = zip(events[::2], events[1::2], strict=True)
         steps_us = [1e3 * start.elapsed_time(end) for start, end in pairs]

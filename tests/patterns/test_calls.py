@@ -121,6 +121,17 @@ def compiles_whole(ar, backend, plans, **options):
                 assert actual.stride() == expected.stride()
 
 
+def test_fp8_scale_is_the_static_quantiser_compiled_or_not(ar):
+    x, weight, scale = torch.randn(3, 640), torch.rand(640), torch.tensor([0.01])
+    expected = ar.all_reduce_rmsnorm_quant(x, weight, quant.FP8Static(scale), x)
+    compiled = torch.compile(ar.all_reduce_rmsnorm, backend="aot_eager", fullgraph=True)
+    for call in ar.all_reduce_rmsnorm, compiled:
+        out = torch.zeros_like(expected.values)
+        _, added = call(x, weight, x, out=out, fp8_scale=scale)
+        assert_same_bits(out, expected.values)
+        assert_same_bits(added, expected.residual)
+
+
 def test_patterns_compile_into_one_operator(ar):
     compiles_whole(ar, "aot_eager", [("moe+fp8-group", quantisers()[6]), ("hyper", None)])
 

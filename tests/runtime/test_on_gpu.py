@@ -1,7 +1,7 @@
 """The real driver's part in start-up. The two ranks may share one GPU."""
 
 import os
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from unittest import mock
 
 import pytest
@@ -12,6 +12,8 @@ from fiar.distributed import fabric
 from fiar.distributed.store import StoreGroup
 from fiar.distributed.topology import read_topology
 from fiar.runtime import timing
+from fiar.runtime.halves import HALVES
+from fiar.runtime.selector import Selector
 from tests.support.ranks import run_ranks
 
 pytestmark = pytest.mark.gpu
@@ -65,3 +67,24 @@ def against_an_engine(group):
 def test_an_engines_kernels_are_timed_in_a_graph():
     expected = "timing", {False, True}, False, []
     assert run_ranks(2, against_an_engine, device="cuda") == [expected] * 2
+
+
+def against_an_engines_halves(group):
+    def own(x, dim):
+        capturing.add(torch.cuda.is_current_stream_capturing())
+        return x.clone()
+
+    capturing, halves = set(), timing.EngineHalves(own, own)
+    fallback = timing.EngineFallback(torch.neg, None, lambda _: nullcontext(), halves)
+    options = {"backend": ["cuda"], "fallback": fallback, "max_cutoff_bytes": "64KiB"}
+    with (
+        mock.patch.object(timing, "is_meaningful", lambda context: True),
+        mock.patch.object(Selector, "_is_worth_timing", lambda *_: False),  # so the sums stay
+        fiar.AllReduce(group, fiar.Demand(1024, 4), **options) as ar,
+    ):
+        return ar.backend, ar.routing_table.bands.keys() >= {*HALVES}, capturing
+
+
+def test_an_engines_gathers_and_reduce_scatters_are_timed_in_a_graph():
+    expected = "cuda", True, {False, True}
+    assert run_ranks(2, against_an_engines_halves, device="cuda") == [expected] * 2

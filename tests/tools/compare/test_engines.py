@@ -38,11 +38,11 @@ def arguments(*server):
     return [*COMPARE.split(), *map(str, server), "--host", "127.0.0.1", "--port", port]
 
 
-def check(report):
+def check(report, least_share):
     assert report["outputs_agree"] is True
     assert report["verdict"]
     assert report["stock"]["fiar_share"] is None
-    assert report["fiar"]["fiar_share"] > 0.9
+    assert report["fiar"]["fiar_share"] > least_share
     for run in report["stock"], report["fiar"]:
         [row] = run["rows"]
         assert min(run["kv_cache_tokens"], row["tokens_per_s"], row["tpot_ms"]) > 0
@@ -59,7 +59,7 @@ def test_vllm(model, tmp_path):
     variables["VLLM_ALLREDUCE_USE_FLASHINFER"] = "1"
     vllm = Path(sys.executable).with_name("vllm")
     command = [sys.executable, *arguments(vllm, "serve", model, *flags.split())]
-    check(json.loads(subprocess.check_output(command, env=variables)))
+    check(json.loads(subprocess.check_output(command, env=variables)), 0.9)
 
 
 def test_sglang(model, tmp_path):
@@ -76,4 +76,4 @@ def test_sglang(model, tmp_path):
     result = run_python(*arguments(*server), PYTHONPATH=path, TMPDIR=str(tmp_path))
     assert result.returncode == 0, result.stdout
     [saved] = tmp_path.glob("fiar-compare-*/compare.json")
-    check(json.loads(saved.read_text()))
+    check(json.loads(saved.read_text()), 0.25)  # it keeps its plain sums, and untimed gathers

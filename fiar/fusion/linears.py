@@ -102,8 +102,8 @@ def _read_linear(node: Node) -> Linear | None:
     """As `F.linear` is traced, with a weight and a bias that the graph does not compute."""
     if not is_call(node, aten.mm.default, aten.addmm.default):
         return None
-    arguments: Any = node.args
-    bias, x, transposed = (None, *arguments)[-3:]
+    arguments: Any = (None, *node.args)
+    bias, x, transposed = arguments[-3:]
     if not (is_call(transposed, aten.permute.default) and list(transposed.args[1]) == [1, 0]):
         return None
     weight = transposed.args[0]

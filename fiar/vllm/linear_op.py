@@ -6,7 +6,7 @@ Importing this defines the operator, so a graph from the compile cache finds it.
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 from weakref import WeakValueDictionary
 
 import torch
@@ -59,7 +59,8 @@ def note_call(workspace: WorkspaceProxy, x: Tensor, out: Tensor | None) -> None:
         progress.call_output = out.data_ptr()
 
 
-class _StockGemm(NamedTuple):
+@dataclass(frozen=True)
+class _StockGemm:
     """Timings are kept under this, so it holds no layer."""
 
     kind: str

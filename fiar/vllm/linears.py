@@ -118,7 +118,8 @@ def _stock_block(gemm: Any, *operands: Any) -> Tensor:
 def _pair_norms_with_layers(module: Module) -> None:
     """A decoder layer has a norm for each of its sublayers, in their order. A wrong guess would
     cost only a useless prefetch."""
-    norms, readers = [], []
+    norms: list[Any] = []
+    readers: list[Module] = []
     for child in module.children():
         if getattr(getattr(child, "weight", None), "ndim", None) == 1:
             norms.append(child)

@@ -154,17 +154,20 @@ def generate(arguments, is_fp8=False):
 @pytest.mark.timeout(1500)
 @pytest.mark.parametrize("form", ["bf16", "block", "token"])
 def test_a_compiled_engine_takes_it_in_every_layer_and_from_the_cache(host, form):
-    if form == "bf16":
-        folder = models.qwen3(host.folder, 256, layers=2, weights=True)
+    drafter = None
+    if form == "bf16":  # a layer each, where the others have two
+        folder, drafter = (models.qwen3(host.folder, width, weights=True) for width in (256, 512))
     else:
         folder = Path(host.folder, f"gemm-{form}")
         getattr(checkpoints, f"qwen3_{form}_fp8")(256).save(folder)
-    arguments = models.engine_arguments(str(folder), 2, max_tokens=128, max_num_seqs=1)
+    arguments = models.engine_arguments(
+        str(folder), 2, drafter=drafter, max_tokens=128, max_num_seqs=1
+    )
     env = ON | {"FIAR_BACKEND": "host", "FIAR_GEMM": "always"}
     cold = host.run(generate, arguments, form != "bf16", env=env)
     assert "linear layers beside an all-reduce" in host.log
     kinds = cold["fiar_stats"][0]["linear_layers"]
-    assert sum(kind["layers"] for kind in kinds if kind["fiar_tokens"] == [8, 64]) == 8
+    assert sum(kind["layers"] for kind in kinds if {8, 64} <= {*kind["fiar_tokens"]}) == 8
     warm = host.run(generate, arguments, form != "bf16", env=env)
     assert "Directly load AOT compilation" in host.log
     assert warm == cold

@@ -140,6 +140,8 @@ def _with_random_x(operands: Operands) -> Operands:
     generator = torch.Generator(x.device).manual_seed(0)
     x = torch.randn(x.shape, generator=generator, device=x.device).to(x.dtype)
     if x_scales is not None:
-        x_scales = x_scales.new_empty_strided(x_scales.shape, x_scales.stride())  # padding and all
-        x_scales.uniform_(0.01, 0.02, generator=generator)
+        # With the same strides, which may pad rows for the vendor's GEMM, or repeat one scale.
+        stored = x_scales.new_empty(x_scales.untyped_storage().nbytes() // x_scales.itemsize)
+        stored.uniform_(0.01, 0.02, generator=generator)
+        x_scales = stored.as_strided(x_scales.shape, x_scales.stride())
     return operands._replace(x=x, x_scales=x_scales)

@@ -196,7 +196,7 @@ if _RELEASE >= [0, 34]:
             ".callers:get_quant_workspace",
         )
     ]
-if _RELEASE >= [0, 35]:
+if _RELEASE >= [0, 36]:
     _OPTIONAL["fiar's GEMM"] = [
         Patch(
             Expectation("vllm.model_executor.model_loader.base_loader", "BaseModelLoader.__init__"),

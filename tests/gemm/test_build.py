@@ -28,3 +28,11 @@ FP8, SLOW = torch.float8_e4m3fn, pytest.mark.release
 )
 def test_it_compiles(build):
     assert loader.load_cuda_library(build.compile()).fiar_gemm
+
+
+@SLOW
+def test_fiar_build_leaves_nothing_for_a_first_call_to_compile(cli, monkeypatch):
+    cli.text("build", "--tp", 8, "--capability", "9.0", "--dtype", "bf16", "--gemm")
+    monkeypatch.setenv("CUDA_HOME", "/no-compiler")
+    assert Build((9, 0), torch.bfloat16, torch.bfloat16, False, 8).compile().exists()
+    assert Build((9, 0), FP8, torch.bfloat16, True, 64, 8).compile().exists()

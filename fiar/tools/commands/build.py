@@ -35,17 +35,19 @@ _OLDEST_CAPABILITY = (8, 0)  # bfloat16
     help="Such as nvfp4 or moe+norm, or all. sum and norm are always built.  [default: fp8]",
 )
 @click.option("--dtype", "dtypes", type=DTYPE, multiple=True, help="[default: all three]")
+@click.option("--gemm", is_flag=True, help="Also the GEMM: 24 libraries per 16-bit dtype.")
 @json_option
 def command(
     tp: tuple[int, ...],
     capabilities: tuple[tuple[int, int], ...],
     patterns: tuple[str, ...],
     dtypes: tuple[str, ...],
+    gemm: bool,
     as_json: bool,
 ) -> None:
     """Compile the CPU kernel, and with --tp the GPU kernel, into the cache. It needs no GPU."""
-    if (capabilities or patterns or dtypes) and not tp:
-        given = "--capability" if capabilities else "--pattern" if patterns else "--dtype"
+    flags = {"--capability": capabilities, "--pattern": patterns, "--dtype": dtypes, "--gemm": gemm}
+    if not tp and (given := next(filter(flags.get, flags), None)):
         raise UsageError(f"{given} goes with --tp: the GPU kernel is built for a world size")
     for world_size in tp:
         CudaLayout(world_size)  # refuses a size that the kernel does not take
@@ -61,11 +63,13 @@ def command(
     ]
     for (major, minor), world_size in dict.fromkeys(product(capabilities, tp)):
         from fiar.backends.cuda_variants import build_ahead
+        from fiar.gemm.kernel import build_gemms
 
         names = ("sum", "norm", *(patterns or ("fp8",)))
-        paths = list(
-            map(str, build_ahead(world_size, (major, minor), names, dtypes or DTYPE_NAMES))
-        )
+        libraries = build_ahead(world_size, (major, minor), names, dtypes or DTYPE_NAMES)
+        for dtype in (dtypes or DTYPE_NAMES) if gemm else ():
+            libraries += build_gemms(world_size, (major, minor), dtype)
+        paths = list(map(str, libraries))
         kernel = {"kernel": "cuda", "tp": world_size, "capability": f"{major}.{minor}"}
         built.append({**kernel, "path": paths[0], "paths": paths})
     if as_json:

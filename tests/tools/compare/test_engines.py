@@ -76,4 +76,4 @@ def test_sglang(model, tmp_path):
     result = run_python(*arguments(*server), PYTHONPATH=path, TMPDIR=str(tmp_path))
     assert result.returncode == 0, result.stdout
     [saved] = tmp_path.glob("fiar-compare-*/compare.json")
-    check(json.loads(saved.read_text()), 0.25)  # it keeps its plain sums, and untimed gathers
+    check(json.loads(saved.read_text()), 0.2)  # 1 of 4: two plain sums and the gather stay

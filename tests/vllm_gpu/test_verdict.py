@@ -113,17 +113,18 @@ def test_a_trace_that_misses_stocks_all_reduces_proves_nothing():
     assert "(stock: none)" in text
 
 
-def test_a_kernel_counts_as_replayed_only_if_a_graph_launched_it():
+def test_a_kernel_counts_as_replayed_only_if_a_graph_of_the_model_launched_it():
     def event(category, name, number):
         return {"cat": category, "name": name, "args": {"correlation": number}}
 
     events = [
         {"name": "process_name"},
         *[event("kernel", FIAR, number) for number in (1, 1, 2)],
-        event("cuda_runtime", "cudaGraphLaunch", 1),
+        *[event("kernel", GEMM, number) for number in (1, 3)],
+        *[event("cuda_runtime", "cudaGraphLaunch", number) for number in (1, 3)],
         event("cuda_runtime", "cudaLaunchKernelExC", 2),
     ]
-    assert count_launches(events) == {"replayed": {FIAR: 2}, "direct": {FIAR: 1}}
+    assert count_launches(events) == {"replayed": {FIAR: 2, GEMM: 1}, "direct": {FIAR: 1}}
 
 
 def test_kernels_are_told_apart():

@@ -16,14 +16,17 @@ GEMMS = {"fp8": r"\bfiar::gemm_kernel<.*fp8_e4m3", "bf16": r"\bfiar::gemm_kernel
 
 
 def count_launches(events):
-    """Kernels by name, from a torch profiler trace. Each shares a number with its launch."""
-    replays = {event["args"]["correlation"] for event in events if _launches_graph(event)}
-    launches = {"replayed": Counter(), "direct": Counter()}
+    """Kernels by name, from a torch profiler trace. Each shares a number with its launch.
+
+    Graphs with no all-reduce are left out, since fiar times its GEMMs in graphs of its own.
+    """
+    graphs = {event["args"]["correlation"]: Counter() for event in events if _launches_graph(event)}
+    direct = Counter()
     for event in events:
         if event.get("cat") == "kernel":
-            kind = "replayed" if event["args"]["correlation"] in replays else "direct"
-            launches[kind][event["name"]] += 1
-    return {kind: dict(counts) for kind, counts in launches.items()}
+            graphs.get(event["args"]["correlation"], direct)[event["name"]] += 1
+    of_model = (kernels for kernels in graphs.values() if count_kernels(ALL_REDUCES, kernels))
+    return {"replayed": dict(sum(of_model, Counter())), "direct": dict(direct)}
 
 
 def _launches_graph(event):

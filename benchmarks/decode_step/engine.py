@@ -104,7 +104,8 @@ def measure(tokens: int) -> Measurement:
 
 def engine_arguments(setup: Setup, folder: Path) -> dict[str, Any]:
     """For `vllm.LLM`. It writes the model's config to `folder`."""
-    config = MODELS[setup.model] | {"num_hidden_layers": setup.layers, "dtype": "bfloat16"}
+    config: dict[str, Any] = MODELS[setup.model] | {"num_hidden_layers": setup.layers}
+    config["dtype"] = "bfloat16"
     config |= {"num_attention_heads": 64, "head_dim": 128, "tie_word_embeddings": False}
     if scheme := WEIGHTS[setup.weights]:
         routers = [f"model.layers.{index}.mlp.gate" for index in range(setup.layers)]

@@ -73,7 +73,7 @@ def test_vllms_quantiser_agrees_on_fiars_norm(name, tokens):
     normed, *own = own_outputs(quantiser, tokens)
     pairs = [*zip(own, vllms_outputs(quantiser, normed), strict=True)]
     distances = [(codes(ours) - codes(theirs)).abs() for ours, theirs in pairs]
-    print(name, *(f"{each.count_nonzero()} of {len(each)} differ;" for each in distances))
+    print(name, *(f"{apart.count_nonzero()} of {len(apart)} differ;" for apart in distances))
     for (ours, theirs), steps in zip(pairs, distances, strict=True):
         assert ours.dtype == theirs.dtype
         assert theirs.ndim == 1 or (ours.shape, ours.stride()) == (theirs.shape, theirs.stride())
@@ -91,7 +91,7 @@ def test_the_plugin_calls_vllms_kernels_as_vllm_does(name):
     normed = torch.randn(37, HIDDEN, device=GPU).bfloat16()
     expected = vllms_outputs(quantiser, normed)
     operands = quantiser.operands(Shape(normed.shape, normed.dtype))
-    values, scales, *_ = *(each.allocate(GPU) for each in operands if each.is_output), None
+    values, scales, *_ = *(operand.allocate(GPU) for operand in operands if operand.is_output), None
     for ours, theirs in zip(quantise(quantiser, normed, values, scales), expected, strict=False):
         assert torch.equal(codes(ours), codes(theirs))
 

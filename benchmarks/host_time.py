@@ -60,8 +60,8 @@ def set_up(backend: str, stack: ExitStack) -> tuple[fiar.AllReduce, torch.Tensor
         mock.patch.object(steps, "self_test"),
     ):
         ranks = run_threads(RANKS, rank)
-    for process in ranks:
-        stack.enter_context(process)
+    for allreduce in ranks:
+        stack.enter_context(allreduce)
     return ranks[0], memories[0]
 
 

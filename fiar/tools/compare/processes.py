@@ -89,6 +89,8 @@ class ProcessTree:
 
 
 def _is_running(process: psutil.Process) -> bool:
+    """A zombie's main thread has ended. It holds its port until the other threads have too."""
     with suppress(psutil.Error):
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+        has_ended = process.status() == psutil.STATUS_ZOMBIE and process.num_threads() == 1
+        return process.is_running() and not has_ended
     return False

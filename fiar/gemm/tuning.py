@@ -50,10 +50,11 @@ def choose(operands: Operands, chain: Chain) -> Tiling | None:
     return timing.tiling if timing and timing.gain_us > _MARGIN_US else None
 
 
-def measure(operands: Operands, chain: Chain) -> Timing | None:
+def measure(operands: Operands, chain: Chain, *, may_time: bool = True) -> Timing | None:
     """None where fiar's GEMM cannot run. It never reads `x`.
 
-    The first call at a shape times it, and waits for the GPU. A capture cannot, and gets None.
+    The first call at a shape times it, and waits for the GPU. In a capture or without
+    `may_time`, a new shape gets None.
     """
     if not kernel.takes(operands):
         return None
@@ -62,7 +63,7 @@ def measure(operands: Operands, chain: Chain) -> Timing | None:
         *(weight.device, weight.shape, weight.dtype, dtype, padded_tokens(operands.tokens), chain),
         *(bias is None, operands.has_group_scales, getattr(weight_scales, "shape", None)),
     )
-    if key not in _timings and not is_capturing():
+    if key not in _timings and may_time and not is_capturing():
         with _lock, torch.cuda.device(x.device), torch.inference_mode():
             try:
                 _timings[key] = _fastest(_with_random_x(operands), chain)

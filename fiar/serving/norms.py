@@ -35,7 +35,6 @@ def normalise(
         *(x, weight, residual, norm.eps, norm.weight_bias),
         out=out,
         residual_out=residual_out,
-        prefetch=workspace.prefetch_for(weight),
     )[0]
 
 
@@ -54,7 +53,6 @@ def quantise(
     return workspace.allreduce.all_reduce_rmsnorm_quant(
         *(x, norm.weight, quantiser, norm.residual, norm.eps, norm.weight_bias),
         out=out,
-        prefetch=workspace.prefetch_for(norm.weight),
     )[:2]
 
 

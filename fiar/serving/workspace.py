@@ -41,8 +41,6 @@ class WorkspaceProxy:
         self.world_size, self.rank = allreduce.world_size, allreduce.rank
         self.route = functools.lru_cache(_MAX_CACHED_ROUTES)(allreduce.route)
         self.is_closed = False
-        # From a norm's weight to that of the GEMM after it.
-        self.prefetch_for: Callable[[torch.Tensor], torch.Tensor | None] = lambda _: None
         self.backends = allreduce.implementations
         self._flashinfers = [
             backend for backend in self.backends.values() if isinstance(backend, FlashInferBackend)

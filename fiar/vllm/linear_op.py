@@ -36,8 +36,7 @@ class LayerKind:
 @dataclass
 class Progress:
     is_warming_up: bool = True  # timing waits for the GPU, so it must not hold up a request
-    call_tokens: int = 0  # of the latest fused all-reduce
-    call_output: int | None = None  # its address, if a GEMM that comes next would overlap it
+    call_output: int | None = None  # the address that the latest all-reduce writes, if on `cuda`
 
 
 kinds: WeakValueDictionary[str, LayerKind] = WeakValueDictionary()  # which their layers own
@@ -53,8 +52,8 @@ def stats() -> list[dict[str, Any]]:
 
 def note_call(workspace: WorkspaceProxy, x: Tensor, out: Tensor | None) -> None:
     """Comes before a fused all-reduce of `x`, which will write the next GEMM's input to `out`."""
-    progress.call_tokens, progress.call_output = x.shape[:-1].numel(), None
-    is_small = 0 < progress.call_tokens <= MAX_TOKENS
+    progress.call_output = None
+    is_small = 0 < x.shape[:-1].numel() <= MAX_TOKENS
     if is_small and out is not None and workspace.route_of(x, "norm").backend == "cuda":
         progress.call_output = out.data_ptr()
 
@@ -94,10 +93,10 @@ def _run(name: str, x: Tensor, *others: Any) -> Tensor:
 def _choose(kind: LayerKind, operands: Operands, chain: tuning.Chain) -> Tiling | None:
     if not kernel.takes(operands):
         return None
-    if not is_capturing():
+    if progress.is_warming_up and not is_capturing():
         kernel.compile_all_buckets(operands)
     if kind.is_forced:
-        timing = tuning.measure(operands, chain)
+        timing = tuning.measure(operands, chain, may_time=progress.is_warming_up)
         return timing.tiling if timing else None
     return tuning.choose(operands, chain)
 

@@ -7,19 +7,14 @@ import logging
 from collections.abc import Callable
 from functools import partial
 from typing import Any
-from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
 from torch.nn import Module
 
-from fiar.backends.streams import is_capturing
-from fiar.gemm.tiling import MAX_TOKENS, padded_tokens
 from fiar.vllm import worker
 from fiar.vllm.linear_op import LayerKind, kinds, linear, progress, stats
 from fiar.vllm.stamp import get_stamp
-
-_layer_after_norm: WeakValueDictionary[int, Any] = WeakValueDictionary()  # by its weight's address
 
 
 def init_loader(original: Any, loader: Any, *args: Any, **kwargs: Any) -> None:
@@ -32,10 +27,9 @@ def _load_model(original: Any, vllm_config: Any, *args: Any, **kwargs: Any) -> A
     """The target and the drafter both come through here."""
     model = original(vllm_config, *args, **kwargs)
     progress.is_warming_up = True
-    if (workspace := worker.workspace()) and (mode := get_stamp(vllm_config)["gemm"]) != "off":
+    if worker.workspace() and (mode := get_stamp(vllm_config)["gemm"]) != "off":
         widths = {demand.hidden for demand in worker.attachment().deployment.demands()}
         adopt(model, widths, is_forced=mode == "always")
-        workspace.prefetch_for = prefetch_for
     return model
 
 
@@ -48,8 +42,6 @@ def adopt(model: Module, widths: set[int], *, is_forced: bool) -> None:
             precedes_call = isinstance(layer, RowParallelLinear)
             if (layer.output_size if precedes_call else layer.input_size) in widths:
                 _adopt_layer(layer, precedes_call, is_forced)
-    for module in model.modules():
-        _pair_norms_with_layers(module)
 
 
 def _adopt_layer(layer: Any, precedes_call: bool, is_forced: bool) -> None:
@@ -113,30 +105,6 @@ def _apply_block_scaled_mm(kind: str, *, dtype: torch.dtype, **given: Any) -> Te
 def _stock_block(gemm: Any, *operands: Any) -> Tensor:
     x, weight, _, x_scales, weight_scales, dtype = operands
     return type(gemm).apply_block_scaled_mm(gemm, x, weight, x_scales, weight_scales).to(dtype)
-
-
-def _pair_norms_with_layers(module: Module) -> None:
-    """A decoder layer has a norm for each of its sublayers, in their order. A wrong guess would
-    cost only a useless prefetch."""
-    norms: list[Any] = []
-    readers: list[Module] = []
-    for child in module.children():
-        if getattr(getattr(child, "weight", None), "ndim", None) == 1:
-            norms.append(child)
-        readers += [layer for layer in child.modules() if hasattr(layer, "fiar_kind")][:1]
-    if len(norms) == len(readers):
-        for norm, layer in zip(norms, readers, strict=True):
-            _layer_after_norm[norm.weight.data_ptr()] = layer
-
-
-def prefetch_for(norm_weight: Tensor) -> Tensor | None:
-    """The weight of the layer after this norm, if that keeps vLLM's GEMM in a decode graph."""
-    if progress.call_tokens > MAX_TOKENS or not is_capturing():
-        return None
-    layer = _layer_after_norm.get(norm_weight.data_ptr())
-    if layer is None or padded_tokens(progress.call_tokens) in layer.fiar_kind.buckets:
-        return None
-    return getattr(layer, "weight", None)
 
 
 def warm_up(original: Any) -> Any:

@@ -1,5 +1,6 @@
 """fiar's GEMM in vLLM's linear layers. The kernel, its timing and the capture are stand-ins."""
 
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 
@@ -23,7 +24,7 @@ def stand_in_for_the_kernel(gain_us=lambda operands, chain: 1.0):
     """Returns the (tokens, chain) of each timing, and the tokens of each launch."""
     timed, launched = [], []
 
-    def measure(operands, chain):
+    def measure(operands, chain, may_time=True):
         expected = vendor_gemm(operands)
         torch.testing.assert_close(chain.vendor(operands), expected, atol=0.05, rtol=0.05)
         timed.append((operands.tokens, chain))
@@ -45,24 +46,24 @@ def load_model():
     return get_model(vllm_config=get_current_vllm_config()).model.layers[0]
 
 
-def with_graphs(rank, function):
+def in_mode(rank, mode, function):
     from vllm.config import get_current_vllm_config
 
-    get_current_vllm_config().additional_config["fiar"]["gemm"] = "auto"  # a CPU has no graphs
+    get_current_vllm_config().additional_config["fiar"]["gemm"] = mode  # as if there were graphs
     with torch.inference_mode():
         return function()
 
 
-def on_ranks(host, function):
+def on_ranks(host, function, mode="auto"):
     settings = {"hidden": 512, "tp": 2, "layers": 2, "load_format": "dummy"}
     env = ON | {"FIAR_BACKEND": "host"}
-    return host.run(calls.run_on_ranks, settings, with_graphs, function, env=env)[0]
+    return host.run(calls.run_on_ranks, settings, in_mode, mode, function, env=env)[0]
 
 
 def set_capturing(is_capturing):
-    from fiar.vllm import linear_op, linears
+    from fiar.vllm import linear_op
 
-    linear_op.is_capturing = linears.is_capturing = lambda: is_capturing
+    linear_op.is_capturing = lambda: is_capturing
 
 
 def warm_up_capture_and_serve():
@@ -98,28 +99,42 @@ def test_warm_up_times_it_and_only_a_graph_runs_it_where_it_won(host):
     assert "of 8 linear layers beside an all-reduce, 2 take fiar's GEMM and 6 keep" in host.log
 
 
+def serve_a_count_that_warm_up_missed():
+    from fiar.vllm import linears
+
+    measure = tuning.measure
+    timed, launched = stand_in_for_the_kernel()
+    tuning.measure, tuning._fastest, torch.cuda.device = measure, tuning.measure, nullcontext
+    layer = load_model().mlp.gate_up_proj
+    linears.warm_up(lambda: layer(torch.randn(4, 512).bfloat16()))
+    for tokens in 7, 16:
+        layer(torch.randn(tokens, 512).bfloat16())
+    return [tokens for tokens, _ in timed], launched
+
+
+def test_always_times_nothing_while_serving(host):
+    assert on_ranks(host, serve_a_count_that_warm_up_missed, "always") == ([4], [4, 7])
+
+
 def behind_a_call():
     from fiar.vllm import worker
 
-    timed, _ = stand_in_for_the_kernel(lambda operands, _: 9.0 - operands.tokens)
+    timed, _ = stand_in_for_the_kernel()
     layer, live = load_model(), worker.workspace()
     route_of = live.route_of
     live.route_of = lambda *call: replace(route_of(*call), backend="cuda")
 
-    def run(tokens, between=lambda x: x):
-        case = calls.Case(tokens, 512)
-        case.weight = layer.post_attention_layernorm.weight
+    def follows_call(between):
+        case = calls.Case(4, 512)
         case.call_op()
-        prefetch = live.prefetch_for(case.weight)
         layer.mlp.gate_up_proj(between(case.x))
-        return timed[-1][1].follows_call, prefetch is layer.mlp.gate_up_proj.weight
+        return timed[-1][1].follows_call
 
-    set_capturing(True)
-    return run(4, torch.clone)[0], run(4), run(16), run(65)[1]
+    return follows_call(lambda x: x), follows_call(torch.clone)
 
 
-def test_a_layer_behind_a_call_is_timed_so_and_prefetched_if_it_keeps_vllms_gemm(host):
-    assert on_ranks(host, behind_a_call) == (False, (True, False), (True, True), False)
+def test_a_layer_right_behind_a_call_is_timed_so(host):
+    assert on_ranks(host, behind_a_call) == (True, False)
 
 
 def mode_and_key(more):

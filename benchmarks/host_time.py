@@ -101,7 +101,7 @@ def main() -> None:
                     times_ns[name].append(time.perf_counter_ns() - start_ns)
                 torch.cuda.synchronize()
         own.check()
-    medians_us = {name: statistics.median(each) / 1e3 for name, each in times_ns.items()}
+    medians_us = {name: statistics.median(samples) / 1e3 for name, samples in times_ns.items()}
     for name, time_us in medians_us.items():
         print(f"{name:26} {time_us:6.2f} us {next(iter(medians_us.values())) / time_us:5.2f}x")
 

@@ -137,13 +137,13 @@ class _Scales:
 
     def linear(self, scales: Tensor) -> Tensor:
         """Undoes `arrange`."""
-        tokens, width = self.shape.tokens, round_up(self.groups, 4)
+        tokens, columns = self.shape.tokens, round_up(self.groups, 4)
         if self.layout == "packed":
             scales = scales.new_empty(scales.shape).copy_(scales).view(torch.uint8)
         elif self.layout == "swizzled":
             height = round_up(tokens, 128)
-            tiles = scales.view(height // 128, width // 4, 32, 4, 4)
-            scales = tiles.transpose(1, 3).reshape(height, width)[:tokens]
+            tiles = scales.view(height // 128, columns // 4, 32, 4, 4)
+            scales = tiles.transpose(1, 3).reshape(height, columns)[:tokens]
         return scales[..., : self.groups].reshape(*self.shape.leading, self.groups)
 
 

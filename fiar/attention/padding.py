@@ -115,7 +115,7 @@ class Dispatcher:
                 raise UsageError(f"rank {rank} must give (requests, tokens, query_len)")
             shapes.append(self._shape(*batch))
         alone = [self._pad(shape) for shape in shapes]
-        if self.rules == "0.27-v1":  # votes on padded counts, and keeps them even when eager
+        if self.rules == "0.27-v1":  # compares padded counts, and keeps them even when eager
             shapes = [s._replace(tokens=b.tokens) for s, b in zip(shapes, alone, strict=True)]
             uniform = all(batch.uniform for batch in alone)
         else:

@@ -38,14 +38,14 @@ class Entry(NamedTuple):
 
 def run_layer(run: Run) -> list[Row]:
     """One process stands for all ranks. More are real ranks."""
-    sweep, place = run.sweep, (run.store_group.rank, run.ranks)
+    sweep, rank = run.sweep, run.store_group.rank
     like = torch.empty(0, dtype=getattr(torch, sweep.dtype), device=run.device)
     cells, rows = list(itertools.product(sweep.models, sweep.tokens)), []
     real = Implementations(run) if run.store_group.size > 1 else None
     run.skipped |= ({} if real else _NOT_ON_ONE_GPU) | gemms.UNTIMED
     for done, (model, tokens) in enumerate(cells, 1):
         shapes = layer_shapes(model, run.ranks)
-        layers = Layers(shapes, sweep.weights, tokens, place, like, run.skipped)
+        layers = Layers(shapes, sweep.weights, tokens, rank, run.ranks, like, run.skipped)
         entries = _on_ranks(run, layers, real) if real else _alone(run, layers)
         cell = {"model": model, "tokens": tokens, "hidden": shapes.hidden}
         cell |= {"dtype": sweep.dtype, "weights": sweep.weights, "vendors": layers.vendor_names}

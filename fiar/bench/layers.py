@@ -35,11 +35,12 @@ class Layers:
         shapes: LayerShapes,
         weights: str,
         tokens: int,
-        place: tuple[int, int],
+        rank: int,
+        ranks: int,
         like: Tensor,
         skipped: dict[str, str],
     ) -> None:
-        (rank, ranks), hidden = place, shapes.hidden
+        hidden = shapes.hidden
         self._generator, self._like = torch.Generator(like.device).manual_seed(0), like
         self._weights, self._attention = weights, self._random(4096)
         norm = RmsNorm(self._random(hidden), self._random(tokens, hidden), EPS)

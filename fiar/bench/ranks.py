@@ -36,8 +36,8 @@ def run_ranks(run: Run, each_strategy: bool = False) -> list[Row]:
     implementations = Implementations(run, each_strategy)
 
     def candidates_at(shape: Shape, seed: int, mode: str) -> list[Candidate]:
-        place = run.ranks, run.store_group.rank
-        case = PatternCase.plain(run.sweep.pattern, *place, shape, run.device, seed)
+        ranks, rank = run.ranks, run.store_group.rank
+        case = PatternCase.plain(run.sweep.pattern, ranks, rank, shape, run.device, seed)
 
         def copy() -> PatternCase:
             return replace(case, pattern=case.pattern.map_tensors(torch.clone))

@@ -26,7 +26,7 @@ def why_p2p_is_off(variables: Mapping[str, str]) -> str | None:
 def served_bytes(cutoffs_bytes: Mapping[str, int]) -> dict[str, int]:
     """The largest input that each backend of a profile serves under a plugin, if it serves any.
 
-    `cutoffs_bytes` holds the entries that come before the collective, in the profile's order.
+    `cutoffs_bytes` holds the entries that come before the fallback, in the profile's order.
     """
     served: dict[str, int] = {}
     for name, cutoff_bytes in cutoffs_bytes.items():
@@ -69,7 +69,7 @@ def rankings(
 def backend_order(
     wanted: str | Sequence[str], profiled: Sequence[str], *, batch_invariant: bool
 ) -> list[str]:
-    """Those that go before the collective on GPUs, where none is timed."""
+    """Those that go before the NCCL fallback on GPUs, where none is timed."""
     barred = set(BACKEND_NAMES).difference(BATCH_INVARIANT) if batch_invariant else ()
     return [
         name

@@ -22,7 +22,7 @@ class Launch(NamedTuple):
 
 @dataclass(frozen=True)
 class Route:
-    """Where a call goes and why. The collective and a call of no tokens have no launches."""
+    """Where a call goes and why. The fallback and a call of no tokens have no launches."""
 
     backend: str
     reason: str
@@ -51,7 +51,7 @@ ROUTE_KINDS = (*STRATEGIES, "chunked", COLLECTIVE, "empty")
 
 @dataclass(frozen=True)
 class Router:
-    """Chooses routes for one workspace. With no `capacity`, every call takes the collective.
+    """Chooses routes for one workspace. With no `capacity`, every call takes the fallback.
 
     `cutoff_bytes` and `max_chunks` may be None for no limit.
     """

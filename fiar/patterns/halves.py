@@ -56,7 +56,7 @@ class Shares(Prologue):
 class Shard(Prologue):
     """This rank's part of an all-gather."""
 
-    x: Tensor  # [rows, width]
+    x: Tensor  # [rows, columns]
 
     name = "shard"
     collective = "all_gather"
@@ -81,7 +81,7 @@ class Shard(Prologue):
 
 @dataclass(frozen=True)
 class Joined(Epilogue):
-    """Gives [rows, ranks x width]: in each row, the ranks' rows side by side."""
+    """Gives [rows, ranks x columns]: in each row, the ranks' rows side by side."""
 
     ranks: int
 
@@ -101,7 +101,7 @@ class Joined(Epilogue):
         return shape.tokens * row_bytes, row_bytes
 
     def reference(self, total: Tensor, invariant: bool) -> tuple[Tensor, ...]:
-        """`total` is [ranks, rows, width]."""
+        """`total` is [ranks, rows, columns]."""
         return (total.transpose(0, 1).flatten(1),)
 
 

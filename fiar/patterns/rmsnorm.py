@@ -64,8 +64,8 @@ class RmsNorm(Epilogue):
 
 def _pairwise_sum(values: Tensor) -> Tensor:
     """Over the last dimension. torch's own sum picks its order by the number of rows."""
-    width = values.shape[-1]
-    values = functional.pad(values, (0, (1 << (width - 1).bit_length()) - width))
+    hidden = values.shape[-1]
+    values = functional.pad(values, (0, (1 << (hidden - 1).bit_length()) - hidden))
     while values.shape[-1] > 1:
         low, high = values.chunk(2, dim=-1)
         values = low + high

@@ -8,7 +8,7 @@ import torch
 import fiar
 from tests.support.reference import DTYPES, EPS, PAYLOADS, Problem, as_array, as_bits, check_call
 
-# Small, large and small again finds stale words. The widths take in partial warps and odd rows.
+# Small, large and small again finds stale words. The sizes take in partial warps and odd rows.
 SHAPES = [(1, 7168), (33, 7168), (2, 7168), (0, 7168), (7, 1000), (8192, 64), (5, 101), (3, 1)]
 
 
@@ -22,7 +22,7 @@ def is_exact(ar):
 
 
 def digest(*tensors):
-    return hashlib.sha256(b"".join(as_array(each).tobytes() for each in tensors)).hexdigest()
+    return hashlib.sha256(b"".join(as_array(tensor).tobytes() for tensor in tensors)).hexdigest()
 
 
 def numerics(group, device, backend, **options):
@@ -56,7 +56,8 @@ def layouts(ar, tokens, hidden):
     """3-D, strided, misaligned, in-place and overlapping tensors. `tokens` is even."""
     problem = Problem.make(ar.world_size, tokens, hidden, torch.bfloat16, 2)
     own, residual, weight = (
-        each.to(ar.device) for each in (problem.inputs[ar.rank], problem.residual, problem.weight)
+        tensor.to(ar.device)
+        for tensor in (problem.inputs[ar.rank], problem.residual, problem.weight)
     )
 
     def folded(tensor):
@@ -96,7 +97,8 @@ def fp8(ar, tokens, hidden, dtype=torch.bfloat16):
     problem = Problem.make(ar.world_size, tokens, hidden, dtype, 3)
     normed, residual = check_call(ar, problem, is_exact(ar))
     x, added, weight = (
-        each.to(ar.device) for each in (problem.inputs[ar.rank], problem.residual, problem.weight)
+        tensor.to(ar.device)
+        for tensor in (problem.inputs[ar.rank], problem.residual, problem.weight)
     )
     scale = torch.tensor([0.0037], device=ar.device)  # no power of two, and some values saturate
     quantised, new = ar.all_reduce_rmsnorm(x, weight, added, EPS, fp8_scale=scale)
@@ -128,12 +130,12 @@ def invariance(group, device, backend, **options):
         options |= {"oneshot_limit_bytes": limit_bytes, "dtypes": DTYPES[:1]}
         with open_allreduce(group, device, backend, **options) as ar:
             x, residual, weight = (
-                each.to(device)
-                for each in (problem.inputs[ar.rank], problem.residual, problem.weight)
+                tensor.to(device)
+                for tensor in (problem.inputs[ar.rank], problem.residual, problem.weight)
             )
             for first, last in (17, 18), (15, 18), (0, 40), (0, 200):
                 outputs = ar.all_reduce_rmsnorm(x[first:last], weight, residual[first:last], EPS)
-                rows = [as_bits(each[17 - first]) for each in outputs]
+                rows = [as_bits(output[17 - first]) for output in outputs]
                 digests.add(digest(*rows))
                 kinds.add(ar.route(last - first, 7168, "bf16").kind)
     return digests, kinds

@@ -19,7 +19,8 @@ def open_small_workspace(group, device):
 def every_token_count(group, device):
     """The kind of route that `stats()` counted for each count from 0 to 200."""
     x, residual, weight = (
-        each.to(device) for each in (PROBLEM.inputs[group.rank()], PROBLEM.residual, PROBLEM.weight)
+        tensor.to(device)
+        for tensor in (PROBLEM.inputs[group.rank()], PROBLEM.residual, PROBLEM.weight)
     )
     kinds = []
     with open_small_workspace(group, device) as ar:
@@ -40,7 +41,7 @@ def every_token_count(group, device):
 EXPECTED_KINDS = ["empty"] + ["oneshot"] * 6 + ["twoshot"] * 18 + ["chunked"] * 176
 
 
-def other_widths_and_layouts(group, device):
+def other_hidden_sizes_and_layouts(group, device):
     with open_small_workspace(group, device) as ar:
         for dtype in torch.bfloat16, torch.float16, torch.float32:
             for seed, hidden in enumerate((64, 100, 1000, 2880, 7169, 8200, 16384)):

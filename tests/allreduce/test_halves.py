@@ -52,7 +52,7 @@ def scatters(ar, exact):
         rows = slice(ar.rank * tokens, (ar.rank + 1) * tokens)
         share = Problem(whole.inputs[:, rows], whole.residual[rows], whole.weight)
         x, residual, weight = (
-            each.to(ar.device) for each in (whole.inputs[ar.rank], share.residual, share.weight)
+            tensor.to(ar.device) for tensor in (whole.inputs[ar.rank], share.residual, share.weight)
         )
         share.assert_sum(ar.reduce_scatter(x), exact and tokens < 1600)
         normed, added = ar.reduce_scatter_rmsnorm(x.T.contiguous().T, weight, residual, EPS)
@@ -109,7 +109,7 @@ def both_halves(group, device, backend):
             ):
                 x = torch.ones(6, 1024, dtype=torch.bfloat16, device=device)
                 (other if ar.rank == 0 else fiar.AllReduce.all_reduce)(ar, x)
-    return [{kind for kind, count in each.items() if count} for each in counts]
+    return [{kind for kind, count in by_kind.items() if count} for by_kind in counts]
 
 
 @pytest.mark.parametrize(

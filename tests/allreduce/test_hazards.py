@@ -36,7 +36,7 @@ def shared_memory(ar):
         target = weight.expand(4, 64).clone()
         results = ar.all_reduce_rmsnorm(x, target[0], residual, **{name: target})
         assert all(map(torch.equal, results, expected))
-    negated = [torch._neg_view(-each) for each in (x, weight, residual)]
+    negated = [torch._neg_view(-tensor) for tensor in (x, weight, residual)]
     out = torch._neg_view(torch.empty_like(x))
     assert all(map(torch.equal, ar.all_reduce_rmsnorm(*negated), expected))
     assert torch.equal(ar.all_reduce_rmsnorm(x, weight, residual, out=out)[0], expected[0])
@@ -54,7 +54,7 @@ def shared_memory(ar):
     outputs = torch.empty_like(x), torch.empty_like(x)
     for version in 1, 2:
         ar.all_reduce_rmsnorm(x, weight, out=outputs[0], residual_out=outputs[1])
-        assert [each._version for each in outputs] == [version] * 2
+        assert [output._version for output in outputs] == [version] * 2
 
 
 def test_tensors_that_share_memory(ar):

@@ -40,7 +40,7 @@ def test_flashinfer_alone_crashes_at_seven_tokens():
 
 
 @pytest.mark.extended
-def test_every_token_count_to_200_is_right_without_the_collective():
+def test_every_token_count_to_200_is_right_without_the_fallback():
     with mnnvl_on_cpu(gather_between_threads(8)) as device:
         results = run_threads(8, mnnvl_cases.every_token_count, "cpu")
     assert results == [mnnvl_cases.EXPECTED_KINDS] * 8
@@ -50,9 +50,9 @@ def test_every_token_count_to_200_is_right_without_the_collective():
 
 
 @pytest.mark.extended
-def test_undeclared_and_odd_widths_and_strided_inputs():
+def test_undeclared_and_odd_hidden_sizes_and_strided_inputs():
     with mnnvl_on_cpu(gather_between_threads(8)):
-        stats = run_threads(8, mnnvl_cases.other_widths_and_layouts, "cpu")[0]
+        stats = run_threads(8, mnnvl_cases.other_hidden_sizes_and_layouts, "cpu")[0]
     assert stats["collective"] == 0
     assert stats["oneshot"] and stats["twoshot"] and stats["chunked"]
 
@@ -70,7 +70,7 @@ def test_the_order_of_demands_has_no_effect_and_leaves_no_hole():
     demands = [fiar.Demand(512, 73), fiar.Demand(7168, 56)]
     with mnnvl_on_cpu():
         results = run_threads(8, lambda group: sizes(group, demands[:: 1 - group.rank() % 2 * 2]))
-    assert all(each == results[0] for each in results)
+    assert all(result == results[0] for result in results)
     assert results[0][3] == {"fits"}
 
 

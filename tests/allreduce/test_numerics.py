@@ -13,7 +13,7 @@ from tests.support.reference import DTYPES, Problem, check_call
 def test_host_follows_the_recipe_and_all_ranks_hold_the_same_bits(world_size):
     results = run_ranks(world_size, contract.numerics, "cpu", "host")
     digests, stats = results[0]
-    assert all(each == (digests, stats) for each in results)
+    assert all(result == (digests, stats) for result in results)
     assert stats["oneshot"] and stats["empty"] and not stats["collective"]
     assert bool(stats["twoshot"]) == (world_size > 2)
 
@@ -29,7 +29,7 @@ def test_collective_is_within_its_tolerance(world_size):
 def test_batch_invariant_collective_is_bit_exact():
     numerics = partial(contract.numerics, batch_invariant=True)
     results = run_ranks(3, numerics, "cpu", "collective")
-    assert all(each == results[0] for each in results)
+    assert all(result == results[0] for result in results)
 
 
 def test_every_form_of_call_on_every_route():
@@ -71,7 +71,7 @@ def test_a_row_does_not_depend_on_batch_strategy_or_chunking(world_size):
     digests, kinds = results[0]
     assert kinds == {"oneshot", "twoshot", "chunked"}
     assert len(digests) == 1
-    assert all(each == results[0] for each in results)
+    assert all(result == results[0] for result in results)
 
 
 @pytest.mark.parametrize("backend", ["host", "collective"])

@@ -33,7 +33,7 @@ def test_crossover_and_cutoff_follow_the_times_and_survive_one_noisy_size():
     assert derive_tunings(measured, 8) == (Tuning("cuda", 8 * 4000, 16000), Tuning("collective"))
 
 
-def test_over_bridged_nvlink_the_collective_comes_first():
+def test_over_bridged_nvlink_the_fallback_comes_first():
     measured = rows(trtllm_oneshot=[259, 259], trtllm_twoshot=[300, 300], collective=[25, 25])
     assert derive_tunings(measured, 4)[0].backend == "collective"
 

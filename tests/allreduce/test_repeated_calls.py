@@ -70,7 +70,7 @@ def outcome(call, names, change):
     except fiar.UsageError as error:
         return str(error)
     written = [given[name] for name in ("out", "residual_out") if given.get(name) is not None]
-    return [each.tolist() for each in results], [each._version > 0 for each in written]
+    return [result.tolist() for result in results], [tensor._version > 0 for tensor in written]
 
 
 def first_and_repeated(group, backend):
@@ -94,6 +94,6 @@ def test_a_repeated_call_is_answered_as_the_first(backend):
     with STAND_INS.get(backend, nullcontext)():
         [(first, repeated), *_] = run_threads(1 + (backend != "host"), first_and_repeated, backend)
     assert repeated == first
-    norms = {label: each for (name, label), each in first.items() if name == "all_reduce_rmsnorm"}
+    norms = {label: call for (name, label), call in first.items() if name == "all_reduce_rmsnorm"}
     for kind in "meta", "sparse", "nested":  # a hint that cannot be followed is dropped
         assert norms[f"prefetch is {kind}"] == norms["prefetch is absent"]

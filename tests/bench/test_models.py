@@ -52,4 +52,4 @@ def test_a_config_that_gives_no_shapes_is_refused(config, cause, tmp_path):
 def test_block_scales_need_whole_blocks(tmp_path):
     shapes = layer_shapes(save(tmp_path, LLAMA | {"hidden_size": 256}), 8)
     with pytest.raises(UsageError, match="multiple of 128 for k, not 32"):
-        Layers(shapes, "fp8-block", 1, (0, 8), torch.empty(0, dtype=torch.bfloat16), {})
+        Layers(shapes, "fp8-block", 1, 0, 8, torch.empty(0, dtype=torch.bfloat16), {})

@@ -26,13 +26,13 @@ layouts = st.sampled_from(list(LAYOUTS.values())).flatmap(
         kind
     )
 )
-widths = st.integers(1, 16384)
-demands = st.lists(st.builds(Demand, widths, st.integers(1, 2048)), min_size=1, max_size=4)
+hidden_sizes = st.integers(1, 16384)
+demands = st.lists(st.builds(Demand, hidden_sizes, st.integers(1, 2048)), min_size=1, max_size=4)
 capacities = st.builds(Capacity, layouts, st.integers(0, 1 << 18).map(lambda n: 32 * n))
 
 
 @seeded
-@given(capacities, widths, st.sampled_from(["oneshot", "twoshot"]))
+@given(capacities, hidden_sizes, st.sampled_from(["oneshot", "twoshot"]))
 def test_the_last_count_that_fits_is_the_last_whose_bytes_do(capacity, hidden, strategy):
     layout, fitting = capacity.layout, capacity.tokens(strategy, hidden, "bf16")
     row_bytes = layout.row_bytes(hidden, "bf16")
@@ -68,7 +68,7 @@ def test_a_cap_is_kept_and_used_up(layout, declared, cap_bytes):
 
 
 @seeded
-@given(capacities, widths, st.integers(1, 3000))
+@given(capacities, hidden_sizes, st.integers(1, 3000))
 def test_a_route_covers_each_row_once_with_launches_that_fit(capacity, hidden, tokens):
     route = Router(capacity).route(tokens, hidden, "bf16")
     usable = capacity.usable_tokens(hidden, "bf16")
@@ -142,7 +142,7 @@ def test_nonsense_sizes(size):
 
 
 def test_spellings_of_a_dtype():
-    assert {dtype_name(each) for each in ("bf16", "BF16", "torch.bfloat16")} == {"bfloat16"}
+    assert {dtype_name(name) for name in ("bf16", "BF16", "torch.bfloat16")} == {"bfloat16"}
     assert dtype_name("half") == "float16"
 
 

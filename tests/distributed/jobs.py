@@ -127,7 +127,7 @@ def is_running(pid):
 
 
 def descendants(pid):
-    return [each.pid for each in psutil.Process(pid).children(recursive=True)]
+    return [child.pid for child in psutil.Process(pid).children(recursive=True)]
 
 
 def wait_until(condition, timeout_s=300):

@@ -27,8 +27,8 @@ def test_the_containerfile_is_hadolint_clean():
 
 
 def test_the_core_objects_fit_kubernetes_schemas():
-    for each in CORE_OBJECTS:
-        kubernetes_validate.validate(each, OLDEST_KUBERNETES, strict=True)
+    for manifest in CORE_OBJECTS:
+        kubernetes_validate.validate(manifest, OLDEST_KUBERNETES, strict=True)
 
 
 def test_the_pods_form_one_server_of_the_size_that_the_image_is_built_for():

@@ -29,7 +29,7 @@ def test_with_no_gpu_it_says_what_works_and_what_to_do_about_the_rest():
         assert backend["usable"] == (backend["name"] in ("host", "collective"))
         assert backend["usable"] or ("GPU" in backend["reason"] and "GPU" in backend["remedy"])
     assert report["auto"] == "host"
-    [vllm] = (each for each in report["engines"] if each["engine"] == "vLLM")
+    [vllm] = (engine for engine in report["engines"] if engine["engine"] == "vLLM")
     assert (vllm["version"], vllm["problems"]) == (rank["versions"]["vllm"], [])
     assert vllm["is_tested"]
 
@@ -68,8 +68,8 @@ def test_the_table_marks_the_ranks_whose_versions_differ():
     with mnnvl_on_cpu(), a_host_for_each_rank(nvlink_domain="rack/1"):
         report = diagnose(3)
     report["disagreements"] = doctor.find_disagreements(versions)
-    for each, own in zip(report["ranks"], versions, strict=True):
-        each.update(versions=own, host="[bold]a\x1b[2J")
+    for rank, own in zip(report["ranks"], versions, strict=True):
+        rank.update(versions=own, host="[bold]a\x1b[2J")
     with mock.patch.object(ranks, "run_on_ranks", return_value=(report, True)):
         result = CliRunner().invoke(main, ["doctor"])
     lines = result.output.splitlines()

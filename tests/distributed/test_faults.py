@@ -55,8 +55,8 @@ def survive(group, victims, number, tokens, folder, options):
 
 def survivors(size, victims, number, tokens, folder, **options):
     seen = run_ranks(size, survive, victims, number, tokens, folder, options, lost=victims)
-    assert [rank for rank, each in enumerate(seen) if each == NO_RESULT] == victims
-    return [each for each in seen if each != NO_RESULT]
+    assert [rank for rank, outcome in enumerate(seen) if outcome == NO_RESULT] == victims
+    return [outcome for outcome in seen if outcome != NO_RESULT]
 
 
 @pytest.mark.parametrize(
@@ -91,7 +91,7 @@ def test_a_frozen_rank_is_named_within_2_s_of_the_timeout(victims, tokens, tmp_p
         assert 2.5 < waited_s < 3 + 2
 
 
-def test_a_frozen_rank_is_named_on_the_collective_too(tmp_path):
+def test_a_frozen_rank_is_named_on_the_fallback_too(tmp_path):
     seen = survivors(4, [2], signal.SIGSTOP, TWOSHOT, tmp_path, timeout_s=3, backend="collective")
     assert [ranks for ranks, _, _ in seen] == [[2]] * 3
 

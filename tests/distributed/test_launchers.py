@@ -44,7 +44,7 @@ def assert_command_works(name, launch):
         assert {row["tokens"] for row in report["rows"]} == {1, 8}
         assert not any(row["wrong"] for row in report["rows"])
     else:
-        assert [each["rank"] for each in report["ranks"]] == [0, 1]
+        assert [entry["rank"] for entry in report["ranks"]] == [0, 1]
         assert report["auto"] == "host"
 
 

@@ -60,7 +60,7 @@ def tensor_and_data_parallel(world):
 
 def test_a_subgroup_sums_over_its_own_ranks_only():
     expected = [([0, 1], [0, 2]), ([0, 1], [1, 3]), ([2, 3], [0, 2]), ([2, 3], [1, 3])]
-    assert run_ranks(4, tensor_and_data_parallel) == [[each] * 2 for each in expected]
+    assert run_ranks(4, tensor_and_data_parallel) == [[value] * 2 for value in expected]
 
 
 def test_world_size_12():
@@ -214,7 +214,7 @@ def test_hosts_with_no_nvlink_between_them_are_decided_on_once(caplog):
     assert line.startswith("fiar: using collective; not cuda")
 
 
-def test_a_backend_that_is_wrong_on_one_rank_is_passed_over_by_all():
+def test_a_backend_that_is_wrong_on_one_rank_is_skipped_by_all():
     bind = HostBackend.bind
 
     def bind_badly(backend, *shape):

@@ -16,13 +16,13 @@ from fiar.bench.cases import EPS, Case
 from tests.support.ranks import run_ranks
 
 DTYPES = (torch.bfloat16, torch.float16, torch.float32)
-WIDTHS = (1, 8, 100, 256, 1024)
+HIDDEN_SIZES = (1, 8, 100, 256, 1024)
 CASES = 400  # each with data of its own, so what an earlier call left behind is wrong
 
 
 def prepare(ar, choose, seed):
     """A case with the plain sum, residual and norm that it must give."""
-    hidden, dtype = choose(WIDTHS), choose(DTYPES)
+    hidden, dtype = choose(HIDDEN_SIZES), choose(DTYPES)
     tokens = choose(range(9)) if seed % 10 else choose(range(9, 80))
     case = Case.random(ar.world_size, tokens, hidden, dtype, ar.device, seed)
     x = case.input_of(ar.rank)

@@ -30,7 +30,7 @@ def test_rounds_leave_no_keys_behind():
         store=store,
     )
     assert seen == [[[(n, 0), (n, 1), (n, 2)] for n in range(20)]] * 3
-    assert store.num_keys() <= 3 + 5  # a counter a rank, and one round if a reader was slow
+    assert store.num_keys() <= 3 + 5  # a counter per rank, and one round if a reader was slow
 
 
 def test_an_error_in_mid_step_reaches_all_and_leaves_them_in_step():

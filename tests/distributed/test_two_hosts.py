@@ -32,7 +32,9 @@ def on(hosts, host, script, program):
 def torchrun_on_each(hosts, program):
     with ExitStack() as stack:
         commands = [on(hosts, host, "torchrun.sh", program) for host in ADDRESSES]
-        yield [stack.enter_context(jobs.started(each, jobs.environment())) for each in commands]
+        yield [
+            stack.enter_context(jobs.started(command, jobs.environment())) for command in commands
+        ]
 
 
 def mpirun(hosts, launcher, program, folder):
@@ -48,7 +50,7 @@ def mpirun(hosts, launcher, program, folder):
     return on(hosts, "node-a", "mpirun.sh", program), jobs.environment(**variables)
 
 
-def assert_right_by_the_collective(folder):
+def assert_right_by_the_fallback(folder):
     ranks = jobs.results(folder)
     assert [seen["host"] for seen in ranks] == ["node-a", "node-a", "node-b", "node-b"]
     assert [seen["launch"]["local_rank"] for seen in ranks] == [0, 1, 0, 1]
@@ -63,13 +65,13 @@ def assert_right_by_the_collective(folder):
 def test_torchrun(hosts, tmp_path):
     with torchrun_on_each(hosts, jobs.scenario("world", tmp_path)) as agents:
         logs = [jobs.finish(agent)[1] for agent in agents]
-    assert_right_by_the_collective(tmp_path)
+    assert_right_by_the_fallback(tmp_path)
     assert WARNING in logs[0]
 
 
 def test_open_mpi(hosts, tmp_path):
     _, log = jobs.run(*mpirun(hosts, "openmpi", jobs.scenario("world", tmp_path), tmp_path))
-    assert_right_by_the_collective(tmp_path)
+    assert_right_by_the_fallback(tmp_path)
     assert log.count(WARNING) == 2  # by rank 0 alone, for each of its two objects
 
 
@@ -79,7 +81,7 @@ def test_open_mpi_meets_at_a_given_address(hosts, tmp_path):
     address = {"MASTER_ADDR": ADDRESSES["node-a"], "MASTER_PORT": "29611"}
     as_ssh = {"OMPI_MCA_plm_rsh_agent": f"env -u MASTER_ADDR -u MASTER_PORT {hosts.enter}"}
     jobs.run(command, variables | address | as_ssh)
-    assert_right_by_the_collective(tmp_path)
+    assert_right_by_the_fallback(tmp_path)
 
 
 @pytest.mark.release
@@ -87,7 +89,7 @@ def test_mpich(hosts, tmp_path):
     # Not run to its end: over UCX's TCP, MPICH 4.0 hangs in MPI_Finalize with or without fiar.
     with jobs.started(*mpirun(hosts, "mpich", jobs.scenario("world", tmp_path), tmp_path)) as job:
         jobs.wait_until(lambda: len(jobs.results(tmp_path)) == 4 or job.poll() is not None)
-    assert_right_by_the_collective(tmp_path)
+    assert_right_by_the_fallback(tmp_path)
 
 
 @pytest.mark.release

@@ -68,7 +68,7 @@ def test_idle_ranks_and_a_rank_that_trails_but_moves_are_no_fault():
 
 def test_beside_a_file_store_its_state_does_not_grow_and_is_removed(tmp_path):
     def sizes():
-        return {each: each.stat().st_size for each in tmp_path.rglob("*") if each.is_file()}
+        return {path: path.stat().st_size for path in tmp_path.rglob("*") if path.is_file()}
 
     stores = [dist.FileStore(str(tmp_path / "store"), -1) for _ in range(2)]
     dogs = run_threads(2, lambda group: watch(stores[group.rank()], group.rank(), 2))
@@ -159,7 +159,7 @@ def rank_0_leaves(group, closes):
     dog = watch(tcp_store(group), group.rank(), 2)
     if group.rank() == 0:
         return dog.stop() if closes else None
-    wait_until(lambda: "fiar-watchdog" not in [each.name for each in threading.enumerate()])
+    wait_until(lambda: "fiar-watchdog" not in [thread.name for thread in threading.enumerate()])
     return dog.failure and dog.failure.ranks
 
 
@@ -168,7 +168,7 @@ def test_losing_the_store_with_rank_0_is_a_fault_unless_it_had_closed(closes, bl
     assert run_ranks(2, rank_0_leaves, closes)[1] == blamed
 
 
-def vote_after_rank_0_is_lost(group, number):
+def gather_after_rank_0_is_lost(group, number):
     store_group = StoreGroup(tcp_store(group), group.rank(), 2, 120)
     store_group.all_gather(None)
     if group.rank() == 0:
@@ -181,4 +181,4 @@ def vote_after_rank_0_is_lost(group, number):
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP])
 def test_an_all_gather_ends_though_the_store_has_gone_with_rank_0(number):
-    assert run_ranks(2, vote_after_rank_0_is_lost, number, lost=[0])[1] == [0]
+    assert run_ranks(2, gather_after_rank_0_is_lost, number, lost=[0])[1] == [0]

@@ -228,7 +228,7 @@ def a_trace_records_the_sum(ar):
 
 
 @case
-def the_collective_route_does_not_come_back(ar):
+def the_fallback_route_does_not_come_back(ar):
     options = {"device": "cpu", "backend": "collective"}
     for more in {}, {"fallback": dist.all_reduce}, {"batch_invariant": True}:
         with fiar.AllReduce(ar.group, [fiar.Demand(64, 8)], **options, **more) as plain:
@@ -258,8 +258,8 @@ def each_group_has_its_own(ar):
     group = dist.new_group([0, 1])
     second = fiar.AllReduce(group, [fiar.Demand(64, 8)], device="cpu")
     with fiar.eager.enable(ar) as first, fiar.eager.enable(second):
-        for each in group, ar.group, group:
-            dist.all_reduce(part(ar.rank), group=each)
+        for process_group in group, ar.group, group:
+            dist.all_reduce(part(ar.rank), group=process_group)
         second.close()
         dist.all_reduce(own := part(ar.rank), group=group)
     assert_close(own, total())

@@ -37,7 +37,7 @@ class Lowered(BaseException):
 def compiled_report(ar, function, *arguments, backend=without_the_cpp_compiler, **options):
     """Checks the results, and that fiar makes the calls that are reported, in the sum's dtype."""
     with torch.no_grad():
-        expected = function(*(each.clone() for each in arguments))
+        expected = function(*(argument.clone() for argument in arguments))
         with (
             fiar.fusion.enable(ar) as fusion,
             mock.patch.object(ar, "all_reduce", wraps=ar.all_reduce) as lone,

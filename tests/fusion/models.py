@@ -48,7 +48,8 @@ def operands(tokens=5, dtype=torch.bfloat16, seed=0, hidden=64, device="cpu"):
 def assert_close(results, expected):
     """Within a few roundings of the dtype."""
     results, expected = (
-        each if isinstance(each, tuple | list) else [each] for each in (results, expected)
+        outputs if isinstance(outputs, tuple | list) else [outputs]
+        for outputs in (results, expected)
     )
     for result, right in zip(results, expected, strict=True):
         unit = torch.finfo(right.dtype).eps if right.is_floating_point() else 0

@@ -64,7 +64,7 @@ def ranks_that_differ(group):
     compiled = torch.compile(block, fullgraph=True, disable=group.rank() > 0)
     with fiar.AllReduce(group, [fiar.Demand(64, 8)], device="cpu") as ar, torch.no_grad():
         expected = block(x, residual)
-        for slow in None, "sum", "norm":  # as if timing had found the collective faster for it
+        for slow in None, "sum", "norm":  # as if timing had found the fallback faster for it
             ar._runner.calls.clear()
             bands = {slow: [Band(1 << 30, ("collective", "host"))]}
             with mock.patch.dict(ar.routing_table.bands, bands), fiar.fusion.enable(ar):
@@ -100,9 +100,9 @@ def several_layers(group):
         for tokens in 3, 7:
             x, residual, weight = operands(2 * tokens, seed=group.rank())
             # Eighths add up exactly, so an fp32 result can be held to fp32's tolerance.
-            x, residual = ((8 * each).round().view(2, tokens, 64) / 8 for each in (x, residual))
-            for each in x, residual:
-                torch._dynamo.mark_dynamic(each, 1)
+            x, residual = ((8 * tensor).round().view(2, tokens, 64) / 8 for tensor in (x, residual))
+            for tensor in x, residual:
+                torch._dynamo.mark_dynamic(tensor, 1)
             assert_close(compiled(x, residual, weight), model(x, residual, weight))
         return fusion.reports, sum(ar.stats().values())
 

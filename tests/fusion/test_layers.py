@@ -100,7 +100,7 @@ def test_the_next_weight_is_prefetched_on_request(ar, prefetch):
         )
     assert fusion.reports == [Report(fused=3, prefetched=2 * prefetch)]
     hints = [hint for call in fused.call_args_list if (hint := call.kwargs["prefetch"]) is not None]
-    assert [each.data_ptr() for each in hints] == [first.data_ptr(), second.data_ptr()] * prefetch
+    assert [hint.data_ptr() for hint in hints] == [first.data_ptr(), second.data_ptr()] * prefetch
 
 
 @pytest.mark.parametrize("dynamic", [False, pytest.param(True, marks=pytest.mark.release)])

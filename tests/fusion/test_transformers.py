@@ -23,8 +23,8 @@ def test_smollm2_on_3_ranks_writes_the_unsharded_text(tmp_path):
     )
     # So few layers would repeat one token, which a wrong sum might leave as it is.
     whole.generation_config.no_repeat_ngram_size = 1
-    for each in whole, tokenizer:
-        each.save_pretrained(tmp_path / "model")
+    for part in whole, tokenizer:
+        part.save_pretrained(tmp_path / "model")
     expected = generate(whole, tokenizer)
 
     options = "--repeats=0", f"--model={tmp_path / 'model'}"

@@ -32,7 +32,7 @@ def check_formats(ar):
         gemm, gain, after, residual = sublayer(form, dtype, tokens, ar.rank, ar.device)
         bias = draw(N, device=ar.device).to(dtype)
         gemms = [sublayer(form, dtype, tokens, r, ar.device)[0] for r in range(ar.world_size)]
-        total = sum(in_fp64(quantised(each.x, each.weight), each.weight) for each in gemms)
+        total = sum(in_fp64(quantised(gemm.x, gemm.weight), gemm.weight) for gemm in gemms)
         assert error(ar.all_reduce(gemm), total) <= 2 * tolerance(form, dtype)
         for x in gemm, fiar.linear(gemm.x, gemm.weight):
             y, added = ar.all_reduce_rmsnorm_linear(x, gain, after, residual, bias=bias)

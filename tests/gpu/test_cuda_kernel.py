@@ -33,7 +33,9 @@ def test_mixed_sequences_follow_the_recipe(world_size):
     for turn, dtype in enumerate(DTYPES):
         for seed, shape in enumerate(SHAPES):
             problem = Problem.make(world_size, *shape, dtype, seed, PAYLOADS[(seed + turn) % 3])
-            steps += [Step(local, problem, each, fused) for each in STRATEGIES for fused in (1, 0)]
+            steps += [
+                Step(local, problem, strategy, fused) for strategy in STRATEGIES for fused in (1, 0)
+            ]
     base = Problem.make(world_size, 5, 4096, torch.bfloat16, weight_dtype=torch.float32)
     too_wide = Problem.make(world_size, 3, 40008, torch.bfloat16)
     for strategy in STRATEGIES:
@@ -64,10 +66,12 @@ def test_a_row_has_the_same_bits_in_any_batch_and_strategy(pdl):
 def test_graph_replays_follow_their_inputs():
     local = local_ranks(8)
     shapes = [(7, "oneshot"), (56, "twoshot"), (2, "twoshot")]  # odd, so the buffers swap
-    steps = [Step(local, Problem.make(8, n, 7168, torch.bfloat16), each) for n, each in shapes]
+    steps = [
+        Step(local, Problem.make(8, n, 7168, torch.bfloat16), strategy) for n, strategy in shapes
+    ]
     streams = rank_streams()[:8]
     torch.cuda.synchronize()
-    graphs = [capture(partial(launch_all, steps, [r]), each) for r, each in enumerate(streams)]
+    graphs = [capture(partial(launch_all, steps, [r]), stream) for r, stream in enumerate(streams)]
     for seed in range(1, 4):
         for step in steps:
             fresh = Problem.make(*step.inputs.shape, torch.bfloat16, seed)
@@ -195,7 +199,7 @@ def test_a_rank_that_lags_in_every_call_is_counted_for_its_lag(strategy, lag_cyc
             step.launch(rank)
 
     lags = capture(lambda: [lag() for _ in range(calls)], streams[1])
-    graphs = [capture(partial(make_calls, r), each) for r, each in enumerate(streams)]
+    graphs = [capture(partial(make_calls, r), stream) for r, stream in enumerate(streams)]
     upload(local, [lags, *graphs])
     lag_us = replay_us([lags], streams[1:2])
     replay_us(graphs, streams)
@@ -227,7 +231,10 @@ def test_soak_with_random_delays():
     inputs = [case.inputs.contiguous() for case in work]
     strategies = [chance.choice(STRATEGIES) for _ in shapes]
     kernels = [
-        [bind_call(each, case.norm_pattern(case.residual), strategy) for each in local.launchers]
+        [
+            bind_call(launcher, case.norm_pattern(case.residual), strategy)
+            for launcher in local.launchers
+        ]
         for strategy, case in zip(strategies, work, strict=True)
     ]
     sizes = [tokens * hidden for tokens, hidden in shapes]
@@ -238,20 +245,22 @@ def test_soak_with_random_delays():
         for case, x, kernel, output in zip(work, inputs, kernels, outputs, strict=True):
             if chance.random() < 0.02:
                 torch.cuda._sleep(chance.randrange(40_000))
-            kernel[rank](case.norm_pattern(x[rank]), [each.view_as(x[0]) for each in output[rank]])
+            kernel[rank](
+                case.norm_pattern(x[rank]), [tensor.view_as(x[0]) for tensor in output[rank]]
+            )
 
     torch.cuda._sleep(1)
     torch.cuda.synchronize()
     graphs = [[capture(partial(all_calls, r), streams[r]) for _ in range(4)] for r in range(8)]
-    upload(local, [graph for each in graphs for graph in each])
-    replay_us([each[0] for each in graphs], streams)
+    upload(local, [graph for of_rank in graphs for graph in of_rank])
+    replay_us([of_rank[0] for of_rank in graphs], streams)
     local.launchers[0].check()
     for case, shape, output in zip(work, shapes, outputs, strict=True):
         assert case.wrong(output[0, 0].view(shape), output[0, 1].view(shape), exact=True) == 0
     expected, wrong = as_bits(results[0]).clone(), torch.zeros((), dtype=torch.bool, device=gpu)
     for _ in range(-(-calls // len(shapes))):
         results.fill_(torch.nan)
-        replay_us([chance.choice(each) for each in graphs], streams)
+        replay_us([chance.choice(of_rank) for of_rank in graphs], streams)
         local.launchers[0].check()
         wrong |= (as_bits(results) != expected).any()
     assert not wrong

@@ -110,7 +110,7 @@ def test_a_capture_neither_times_a_new_shape_nor_decides_it():
     assert len(tuning._timings) == timed
     results.append(fiar.linear(*operands[:3]))
     assert len(tuning._timings) == timed + 1
-    assert all(error(each, exact) <= tolerance("plain", BF16) for each in results)
+    assert all(error(result, exact) <= tolerance("plain", BF16) for result in results)
 
 
 @pytest.mark.parametrize("form", ["plain", "block"])
@@ -195,7 +195,7 @@ def test_ranks_that_send_from_their_gemms_get_the_bits_of_those_that_do_not(send
     torch.cuda.synchronize()
     expected = [(step.added.clone(), step.y.clone()) for step in steps]
     for step in steps:
-        total = sum(in_fp64(*each[:3]) for each in step.before) + step.norm.residual
+        total = sum(in_fp64(*operands[:3]) for operands in step.before) + step.norm.residual
         assert error(step.added[0], total) <= 2 * tolerance("plain", BF16)
         assert error(step.y[0], in_fp64(step.normed[0], step.after[0].weight)) < 0.01
     for turn in range(500):

@@ -47,7 +47,7 @@ class ScatterStep(Step):
             for x, norm in zip(self.inputs, norms, strict=True)
         ]
         self.kernels = [
-            bind_call(each, self.patterns[0], "oneshot") for each in self.local.launchers
+            bind_call(launcher, self.patterns[0], "oneshot") for launcher in self.local.launchers
         ]
         self.outs, self.added = self.outs[0].chunk(ranks), self.added[0].chunk(ranks)
 

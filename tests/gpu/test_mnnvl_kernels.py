@@ -15,8 +15,8 @@ def test_every_token_count_to_200():
     assert results == [mnnvl_cases.EXPECTED_KINDS] * 8
 
 
-def test_undeclared_and_odd_widths_and_strided_inputs():
+def test_undeclared_and_odd_hidden_sizes_and_strided_inputs():
     with mnnvl_on_one_gpu(8):
-        stats = run_threads(8, mnnvl_cases.other_widths_and_layouts, "cuda")[0]
+        stats = run_threads(8, mnnvl_cases.other_hidden_sizes_and_layouts, "cuda")[0]
     assert stats["collective"] == 0
     assert stats["oneshot"] and stats["twoshot"] and stats["chunked"]

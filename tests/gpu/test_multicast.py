@@ -62,7 +62,11 @@ def run_with_late_echo(start_courier):
         Step(local, Problem.make(8, tokens, 1024, torch.bfloat16, seed), strategy, seed % 3 > 0)
         for seed, (tokens, strategy) in enumerate(
             [(n, "oneshot") for n in (4, 1, 7, 2, 16, 3, 1)]
-            + [(n, each) for n in (1, 9, 16, 5, 2) for each in ("twoshot", "oneshot", "twoshot")]
+            + [
+                (n, strategy)
+                for n in (1, 9, 16, 5, 2)
+                for strategy in ("twoshot", "oneshot", "twoshot")
+            ]
         )
     ]
     stop = torch.zeros(1, dtype=torch.int32, pin_memory=True)

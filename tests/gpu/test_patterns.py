@@ -26,8 +26,12 @@ STRATEGIES = ("oneshot", "twoshot")
 def run_on_streams(local, patterns, strategy, cuts=()):
     """Rank 0's outputs, with the call in chunks that start at `cuts`."""
     signature, tokens = Signature(patterns[0], GPU), patterns[0].shape.tokens
-    launches = [Launch(slice(*each), strategy) for each in itertools.pairwise([0, *cuts, tokens])]
-    kernels = [[each.bind(patterns[0], launch) for launch in launches] for each in local.launchers]
+    launches = [
+        Launch(slice(*bounds), strategy) for bounds in itertools.pairwise([0, *cuts, tokens])
+    ]
+    kernels = [
+        [launcher.bind(patterns[0], launch) for launch in launches] for launcher in local.launchers
+    ]
     outputs, hint = [signature.complete() for _ in patterns], torch.ones(1 << 20, device=GPU)
     assert local.launchers[0].fuses(patterns[0])
     torch.cuda.synchronize()
@@ -46,7 +50,7 @@ def run_on_streams(local, patterns, strategy, cuts=()):
 def check(local, name, size, dtype, cuts=(), change=lambda pattern: pattern, **options):
     ranks = range(len(local.launchers))
     patterns = [change(hard_pattern(name, size, dtype, GPU, rank, **options)) for rank in ranks]
-    oneshot, twoshot = (run_on_streams(local, patterns, each, cuts) for each in STRATEGIES)
+    oneshot, twoshot = (run_on_streams(local, patterns, strategy, cuts) for strategy in STRATEGIES)
     assert_right(patterns, oneshot, size)
     for own, theirs in zip(oneshot, twoshot, strict=True):
         assert_same_bits(theirs, own, f"the strategies differ at {size}")
@@ -73,7 +77,9 @@ def test_each_format_and_layout_with_hard_values(ranks, dtype):
 def test_other_forms_of_moe_finalize():
     def unshared_with_narrow_weights(pattern):
         moe = pattern.prologue
-        rows, weights = (torch.cat([each, each[:, 2:5]], 1) for each in (moe.rows, moe.weights))
+        rows, weights = (
+            torch.cat([tensor, tensor[:, 2:5]], 1) for tensor in (moe.rows, moe.weights)
+        )
         changes = {"rows": rows, "weights": weights.bfloat16(), "shared": None}
         return pattern._replace(prologue=replace(moe, **changes))
 

@@ -39,7 +39,7 @@ def whole_contract(group, backend):
 @pytest.mark.parametrize(("backend", "world_size"), [("cuda", 3), ("trtllm", 2), ("collective", 1)])
 def test_contract(backend, world_size):
     results = run_ranks(world_size, whole_contract, backend, device="cuda")
-    assert all(each == results[0] for each in results)
+    assert all(result == results[0] for result in results)
     assert bool(results[0][1]["chunked"]) == (backend != "collective")
 
 
@@ -67,7 +67,7 @@ def test_patterns_eager_compiled_and_replayed():
 def graphs_and_streams(group, backend):
     problem = Problem.make(2, 5, 7168, torch.bfloat16)
     own, residual, weight = (
-        each.cuda() for each in (problem.inputs[group.rank()], problem.residual, problem.weight)
+        tensor.cuda() for tensor in (problem.inputs[group.rank()], problem.residual, problem.weight)
     )
     exact, x = backend == "cuda", torch.zeros_like(own)
     huge = own.new_zeros(600, 7168)
@@ -94,10 +94,10 @@ def graphs_and_streams(group, backend):
         streams, inputs = [torch.cuda.Stream(), torch.cuda.Stream()], [own, own * 2]
         totals = [torch.empty_like(own) for _ in streams]
         torch.cuda.synchronize()
-        for stream, each, total in zip(streams, inputs, totals, strict=True):
+        for stream, operand, total in zip(streams, inputs, totals, strict=True):
             with torch.cuda.stream(stream):
-                torch.cuda._sleep(100_000_000 if each is own and group.rank() == 0 else 1)
-                ar.all_reduce(each, out=total)
+                torch.cuda._sleep(100_000_000 if operand is own and group.rank() == 0 else 1)
+                ar.all_reduce(operand, out=total)
         ar.check()
         problem.assert_sum(totals[0], exact)
         problem.assert_sum(totals[1] / 2, exact)

@@ -2,7 +2,7 @@
 
 It follows fiar/kernels/gpu/protocol.cuh and strategies.cuh, scaled down: a block is one thread,
 a granule is one vector, and a vector is two words. The kernel addresses vectors by their index in
-the whole input, so a call's tokens and width matter only through its number of vectors.
+the whole input, so a call's tokens and hidden size matter only through its number of vectors.
 
 Memory is the set of stores that have been sent and not yet wiped by a clear. Only a poll or a clear
 can tell whether a store has landed, so that is decided there: a poll may see any store to its word,
@@ -116,10 +116,10 @@ class Protocol:
 
     def _steps(self, state):
         steps = [step for rank in range(self.ranks) for step in self._rank_steps(state, rank)]
-        stopped = [rank for rank, each in enumerate(state.ranks) if each.stopped]
-        has_failed = any(each.health for each in state.ranks)
+        stopped = [rank for rank, peer in enumerate(state.ranks) if peer.stopped]
+        has_failed = any(peer.health for peer in state.ranks)
         if self.fault == "mismatch":  # nobody is told, so each rank must find it
-            has_failed = all(each.health for each in state.ranks)
+            has_failed = all(peer.health for peer in state.ranks)
         if not steps and not stopped and not has_failed:
             raise Violation("deadlock")
         if self.fault == "timeouts" or (stopped and (has_failed or not steps)):
@@ -247,13 +247,13 @@ class Protocol:
                     continue
                 if stopped:
                     self._check_blame(state, rank, block, stopped)
-                told = tuple(each._replace(health=each.health or TOLD) for each in state.ranks)
+                told = tuple(peer._replace(health=peer.health or TOLD) for peer in state.ranks)
                 after = self._fail(state._replace(ranks=told), rank, block)
                 yield f"rank {rank} block {block} times out", after
 
     def _check_blame(self, state, rank, block, stopped):
         call = state.ranks[rank].call
-        blamed = [r for r, each in enumerate(state.ranks) if each.call + bool(each.threads) <= call]
+        blamed = [r for r, peer in enumerate(state.ranks) if peer.call + bool(peer.threads) <= call]
         if self.flaw == "blames the rank it waits for":
             overdue = self._current_wait(state, rank, block).overdue
             blamed = blamed if overdue is None else [overdue]
@@ -296,7 +296,7 @@ class Protocol:
         indices = range(block, call.vectors, call.blocks)
         if call.strategy == "oneshot":
             echo = self.flaw != "does not wait for its echo"
-            senders = tuple(each for each in ranks if echo or each != rank)
+            senders = tuple(peer for peer in ranks if echo or peer != rank)
             unseen = [rank] * (not echo)
             return [
                 Wait(
@@ -343,12 +343,12 @@ def _with(state, rank, **changes):
 
 def _renumbered(state):
     """Forgets the calls that every rank has finished. Data left from them counts as call -1's."""
-    done = min(each.call for each in state.ranks)
+    done = min(peer.call for peer in state.ranks)
     if not done:
         return state
     return State(
         state.calls[done:],
-        tuple(each._replace(call=each.call - done) for each in state.ranks),
+        tuple(peer._replace(call=peer.call - done) for peer in state.ranks),
         frozenset(
             store._replace(value=(max(store.value[0] - done, -1), *store.value[1:]))
             for store in state.memory

@@ -114,7 +114,7 @@ def test_nvfp4_compiles_with_and_without_the_hardware_conversion(builds, capabil
 def test_the_cache_key_covers_every_header(builds, tmp_path, monkeypatch):
     monkeypatch.setattr(loader, "compile_library", lambda *_: b"machine code")
     sources = Path(shutil.copytree(loader.SOURCES, tmp_path / "kernels"))
-    headers = [each for each in (sources / "gpu").rglob("*") if each.suffix in (".h", ".cuh")]
+    headers = [path for path in (sources / "gpu").rglob("*") if path.suffix in (".h", ".cuh")]
     paths = {loader.build_variant(variant("sum", 2, (9, 0)), sources)}
     for header in headers:
         header.write_text(header.read_text() + "\n")
@@ -168,13 +168,16 @@ def test_each_hand_over_has_the_scope_that_the_memory_model_asks_for(tmp_path):
 
     def scopes(instruction):
         found = re.findall(rf"\s{instruction}([^\s;]*)", ptx)
-        return {tuple({"cta", "cluster", "gpu", "sys"} & set(each.split("."))) for each in found}
+        return {
+            tuple({"cta", "cluster", "gpu", "sys"} & set(instruction.split(".")))
+            for instruction in found
+        }
 
     assert scopes("mbarrier.try_wait") == scopes("fence.acquire") == {("cluster",)}
     assert scopes("multimem.st") == scopes("st.relaxed") == {("sys",)}
     # Narrower are only the epoch and the failure flag, which earlier launches left.
     narrower = re.findall(r"\sld\.relaxed(?!\.sys)[^\s;]*", ptx)
-    assert [each.strip() for each in narrower] == ["ld.relaxed.cta.global.b32"] * 2
+    assert [line.strip() for line in narrower] == ["ld.relaxed.cta.global.b32"] * 2
     assert scopes("ld.relaxed") == {("sys",), ("cta",)}
 
 

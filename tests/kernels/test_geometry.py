@@ -36,6 +36,6 @@ def test_two_shot_takes_one_large_block_an_sm_in_place_of_two_small(rows, row_bl
 @pytest.mark.parametrize("strategy", ["oneshot", "twoshot"])
 def test_a_second_objects_large_blocks_leave_half_of_the_pairs_of_sms(strategy):
     geometries = [spread(strategy, rows, SMS // 2) for rows in range(1, 300)]
-    small = [each.rows * each.row_blocks for each in geometries if each.threads <= 256]
-    large = [each.rows * each.row_blocks for each in geometries if each.threads > 256]
+    small = [grid.rows * grid.row_blocks for grid in geometries if grid.threads <= 256]
+    large = [grid.rows * grid.row_blocks for grid in geometries if grid.threads > 256]
     assert max(large) <= SMS // 4 < max(small) <= SMS // 2

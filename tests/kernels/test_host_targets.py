@@ -43,7 +43,7 @@ def test_the_recipe_holds(target, tmp_path):
             tensors = problem.inputs, problem.residual, problem.weight
             done = subprocess.run(
                 [*runner, driver, *map(str, (ranks, tokens, hidden, code, twoshot))],
-                input=b"".join(each.view(torch.uint8).numpy().tobytes() for each in tensors),
+                input=b"".join(tensor.view(torch.uint8).numpy().tobytes() for tensor in tensors),
                 capture_output=True,
                 check=False,
             )

@@ -27,7 +27,7 @@ def call(ar, pattern, **options):
 def every_pattern(group, device, backend, sizes):
     """Returns a digest of all results, and the routes taken."""
     plans = [(name, None) for name in pattern_names()]
-    plans += [(each.name, each) for each in quantisers(device)]
+    plans += [(quantiser.name, quantiser) for quantiser in quantisers(device)]
     demand, results = fiar.Demand(640, 50), []
     options = {"device": device, "backend": backend, "batch_invariant": backend == "collective"}
     with fiar.AllReduce(group, demand, timeout_s=200, **options) as ar:
@@ -39,7 +39,7 @@ def every_pattern(group, device, backend, sizes):
                 ]
                 outputs = call(ar, patterns[ar.rank], prefetch=torch.ones(9999, device=device))
                 assert_right(patterns, outputs, size)
-                results += [each.float().nan_to_num() for each in outputs]
+                results += [output.float().nan_to_num() for output in outputs]
                 if patterns[0].quantiser:
                     into_given_outputs(ar, patterns[ar.rank], outputs)
         ar.check()

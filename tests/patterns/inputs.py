@@ -11,7 +11,7 @@ from fiar.patterns.pattern import example_pattern
 
 def quantisers(device="cpu"):
     """Every format and layout. No scale is a power of two, and the given ones saturate."""
-    scale, global_scale = (torch.tensor([each], device=device) for each in (0.0037, 1100.0))
+    scale, global_scale = (torch.tensor([value], device=device) for value in (0.0037, 1100.0))
     return [
         quant.FP8Static(scale),
         quant.FP8PerToken(),
@@ -53,8 +53,8 @@ def hard_pattern(name, size, dtype, device, rank, quantiser=None, with_infinitie
 
 def total_of(patterns):
     total = torch.zeros((), device=patterns[0].prologue.reference().device)
-    for each in patterns:
-        total = total + each.prologue.reference().float()
+    for pattern in patterns:
+        total = total + pattern.prologue.reference().float()
     return total.to(patterns[0].shape.dtype)
 
 
@@ -64,7 +64,7 @@ def assert_same_bits(actual, expected, what=""):
     same = actual == expected if not actual.is_floating_point() else _same_floats(actual, expected)
     first = (~same).nonzero()[:1].tolist()
     assert not first, f"{what}: {(~same).sum()} differ, first at {first}: " + " for ".join(
-        str(each[tuple(first[0])].item()) for each in (actual, expected)
+        str(tensor[tuple(first[0])].item()) for tensor in (actual, expected)
     )
 
 
@@ -77,8 +77,8 @@ def _same_floats(actual, expected):
 
 def assert_right(patterns, outputs, what=""):
     """`outputs` of any rank, against the references on the CPU. Only the norm may differ."""
-    patterns = [each.map_tensors(torch.Tensor.cpu) for each in patterns]
-    outputs = [each.cpu() for each in outputs]
+    patterns = [pattern.map_tensors(torch.Tensor.cpu) for pattern in patterns]
+    outputs = [output.cpu() for output in outputs]
     _, epilogue, quantiser, *_ = patterns[0]
     expected = list(epilogue.reference(total_of(patterns), True))
     if hasattr(epilogue, "weight"):

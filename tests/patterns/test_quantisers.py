@@ -82,7 +82,7 @@ def test_scales_lie_where_each_gemm_reads_them():
         expected = linear[:, group].log2() + 127 if group < 5 else torch.zeros(131)
         assert torch.equal(packed[:, group // 4] >> 8 * (group % 4) & 255, expected.int())
     exponents, swizzled = (
-        quant.MXFP8(each).reference(normed[:, :608])[1] for each in ("linear", "swizzled")
+        quant.MXFP8(layout).reference(normed[:, :608])[1] for layout in ("linear", "swizzled")
     )
     assert swizzled.shape == (256, 20)
     assert torch.equal(swizzled.flatten()[oracle.swizzled_offsets(131, 19)], exponents)

@@ -19,7 +19,7 @@ DEMAND = fiar.Demand(HIDDEN, TOKENS, "float32")  # timed at 1, 4, 16, 64, 256 an
 
 
 class Rig:
-    """`speeds` gives each contender's microseconds, as a function of tokens, pattern and rank."""
+    """`speeds` gives each candidate's microseconds, as a function of tokens, pattern and rank."""
 
     def __init__(self, group, speeds, with_fp8=(), broken=()):
         self.group, self.speeds, self.with_fp8, self.broken = group, speeds, with_fp8, broken
@@ -83,7 +83,9 @@ def _kind(rig, backend_name):
             super().open()
             rig.open.add(self)
             rig.opened.append(self.name)
-            rig.peak_bytes = max(rig.peak_bytes, sum(each.allocation_bytes for each in rig.open))
+            rig.peak_bytes = max(
+                rig.peak_bytes, sum(backend.allocation_bytes for backend in rig.open)
+            )
 
         def close(self):
             rig.open.discard(self)

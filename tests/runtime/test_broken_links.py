@@ -54,7 +54,7 @@ def test_a_self_test_gives_up_early_and_no_kernel_without_a_deadline_follows(tmp
     assert "no deadline, and cuda has just failed" in why["mnnvl"]
     mnnvl, cuda = report["backends"]
     assert (mnnvl["reason"], mnnvl["usable"]) == (why["mnnvl"], False)
-    assert all("IOMMU" in each["remedy"] and "ACS" in each["remedy"] for each in (mnnvl, cuda))
+    assert all("IOMMU" in entry["remedy"] and "ACS" in entry["remedy"] for entry in (mnnvl, cuda))
 
 
 def flashinfer_alone_across_hosts(group):

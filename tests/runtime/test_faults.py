@@ -40,7 +40,7 @@ def never():
 
 def causes(cli, message):
     log = f"fiar.errors.SetupError: {message}"
-    return [each["name"] for each in cli.json("explain", "-", input=log)["causes"]]
+    return [cause["name"] for cause in cli.json("explain", "-", input=log)["causes"]]
 
 
 def test_no_backend_is_tried_behind_a_kernel_that_is_stuck(cli, never):
@@ -247,8 +247,8 @@ def test_a_rank_that_is_frozen_inside_the_exchange_is_named_and_ended(cli, tmp_p
 
 @pytest.mark.parametrize("allocator", ["NVSHMEM", None])
 def test_another_symmetric_allocator_is_refused_before_it_is_used(cli, allocator):
-    place = RankTopology("a", "a", "1", GpuInfo("GPU-0", "B200", (10, 0), True))
-    context = SimpleNamespace(topologies=[place] * 2, device=torch.device("cuda", 0))
+    topology = RankTopology("a", "a", "1", GpuInfo("GPU-0", "B200", (10, 0), True))
+    context = SimpleNamespace(topologies=[topology] * 2, device=torch.device("cuda", 0))
     with (
         mock.patch.object(symmetric.symmetric_memory, "get_backend", lambda device: allocator),
         pytest.raises(fiar.SetupError, match=r"not CUDA\. Set TORCH_SYMMMEM=CUDA") as refusal,

@@ -42,7 +42,7 @@ def three_winners(group):
         assert ar.passed_over == {"trtllm": "it was no faster at any size"}
         assert rig.open == set(ar.implementations.values())
         # Each is sized for what it wins: two buffers of that input, and a page for flags.
-        sizes_kib = [each.allocation_bytes >> 10 for each in ar.implementations.values()]
+        sizes_kib = [backend.allocation_bytes >> 10 for backend in ar.implementations.values()]
         assert sizes_kib == [2 * 32 + 4, 2 * 512 + 4]
         assert ar.route(513, HIDDEN, "fp32").reason == "past the cutoff of 512 KiB"
     assert rig.open == set()
@@ -294,5 +294,5 @@ def quantised_past_the_crossover(group, own_patterns, expected):
 
 
 @pytest.mark.parametrize(("own", "large"), [((), "cuda"), (("sum", "norm", "fp8"), "collective")])
-def test_a_pattern_follows_the_norm_to_the_collective_if_the_caller_has_its_kernels(own, large):
+def test_a_pattern_follows_the_norm_to_the_fallback_if_the_caller_has_its_kernels(own, large):
     on_two_ranks(quantised_past_the_crossover, own, ["cuda", large])

@@ -27,7 +27,7 @@ def run_python(*words, **variables):
         **{name: text for name, text in os.environ.items() if not name.startswith("SGLANG_")},
         **dict.fromkeys(("FIAR_SGLANG", "FIAR_BACKEND", "FIAR_MAX_WORKSPACE", "FIAR_PROFILE"), ""),
         "PYTHONPATH": os.pathsep.join(map(str, (SGLANG, ROOT))),
-        "SGLANG_DISABLED_MODEL_ARCHS": ",".join({each.name for each in models} - {"qwen3"}),
+        "SGLANG_DISABLED_MODEL_ARCHS": ",".join({model.name for model in models} - {"qwen3"}),
         # There is no GPU.
         "CUDA_VISIBLE_DEVICES": "",
         "SGLANG_USE_CPU_ENGINE": "1",
@@ -85,8 +85,10 @@ def read_metrics():
     from prometheus_client.multiprocess import MultiProcessCollector
 
     time.sleep(3)
-    samples = (each for family in MultiProcessCollector(None).collect() for each in family.samples)
-    return [each[:3] for each in samples if each.name.startswith("fiar_")]
+    samples = (
+        sample for family in MultiProcessCollector(None).collect() for sample in family.samples
+    )
+    return [sample[:3] for sample in samples if sample.name.startswith("fiar_")]
 
 
 def serve(result_path, arguments, probes, spawns, stalls):
@@ -112,12 +114,12 @@ def serve(result_path, arguments, probes, spawns, stalls):
             sampling_params={"temperature": 0, "max_new_tokens": NEW_TOKENS, "ignore_eos": True},
             return_logprob=True,
         )
-        scored = [each["meta_info"]["output_token_logprobs"] for each in replies]
+        scored = [reply["meta_info"]["output_token_logprobs"] for reply in replies]
         metrics = read_metrics() if arguments.get("enable_metrics") else None
         [state] = engine.get_server_info()["internal_states"]
         result = {
-            "tokens": [each["output_ids"] for each in replies],
-            "logprobs": [[each[0] for each in reply] for reply in scored],
+            "tokens": [reply["output_ids"] for reply in replies],
+            "logprobs": [[entry[0] for entry in reply] for reply in scored],
             "stats": state.get("fiar_stats"),
             "metrics": metrics,
             "probes": state.get("probes"),

@@ -125,8 +125,8 @@ def a_compiled_layer_is_one_graph_for_all_sizes(workspace):
 
     for tokens in 5, 700:
         x, residual = (torch.randn(tokens, TARGET).bfloat16() for _ in range(2))
-        for each in x, residual:
-            torch._dynamo.mark_dynamic(each, 0, min=2, max=2048)
+        for tensor in x, residual:
+            torch._dynamo.mark_dynamic(tensor, 0, min=2, max=2048)
         takes_sums, results = layer(x, residual)
         assert takes_sums
         assert_normed(results, x, residual, plan.norm.weight)

@@ -20,7 +20,7 @@ def __getattr__(name):
 def _attend(queries, keys, values, scale):
     """Causal, for the last rows of a sequence. All are [tokens, heads, size]."""
     visible = torch.ones(len(queries), len(keys), dtype=torch.bool).tril(len(keys) - len(queries))
-    by_head = (each.transpose(0, 1).float() for each in (queries, keys, values))
+    by_head = (tensor.transpose(0, 1).float() for tensor in (queries, keys, values))
     result = scaled_dot_product_attention(*by_head, visible, scale=scale, enable_gqa=True)
     return result.transpose(0, 1)
 

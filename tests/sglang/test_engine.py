@@ -45,21 +45,21 @@ def stock(models):
     return run_engine(*models, {})
 
 
-def assert_fused_at_both_widths(run):
+def assert_fused_at_both_hidden_sizes(run):
     assert run.log.count("fiar: backend host, 2 ranks, allocation ") == 1
-    assert {(each["hidden"], each["pattern"], each["backend"]) for each in run.stats["calls"]} == {
+    assert {(call["hidden"], call["pattern"], call["backend"]) for call in run.stats["calls"]} == {
         (TARGET, "norm", "host"),
         (DRAFTER, "norm", "host"),
     }
 
 
-def test_one_workspace_serves_both_widths(served):
-    assert_fused_at_both_widths(served)
-    assert [(each["hidden"], each["sources"]) for each in served.stats["widths"]] == [
+def test_one_workspace_serves_both_hidden_sizes(served):
+    assert_fused_at_both_hidden_sizes(served)
+    assert [(entry["hidden"], entry["sources"]) for entry in served.stats["widths"]] == [
         (TARGET, ["target"]),
         (DRAFTER, ["drafter"]),
     ]
-    assert all(each["usable_tokens"] >= 2048 for each in served.stats["widths"])
+    assert all(entry["usable_tokens"] >= 2048 for entry in served.stats["widths"])
 
 
 def test_the_tokens_are_those_of_one_process(served, models):
@@ -80,7 +80,7 @@ def test_the_metrics_have_every_call_and_the_deadline(served):
 
     group, calls = (
         {"engine": "0", "stage": "0"},
-        sum(each["count"] for each in served.stats["calls"]),
+        sum(call["count"] for call in served.stats["calls"]),
     )
     counted = {
         (labels.pop("backend"), labels.pop("pattern")): (labels, value)
@@ -93,11 +93,11 @@ def test_the_metrics_have_every_call_and_the_deadline(served):
     assert {labels["rank"] for labels, _ in values("fiar_wait_seconds_total")} == {"0", "1"}
 
 
-def test_the_plan_has_the_engines_widths(served, models, cli):
+def test_the_plan_has_the_engines_hidden_sizes(served, models, cli):
     command = f"sglang serve {models[0]} --tp 2 --speculative-draft-model {models[1]}"
     planned = cli.json("plan", "--", command)["demands"]
-    assert [(each["hidden"], each["max_tokens"]) for each in planned] == [
-        (each["hidden"], each["planned_tokens"]) for each in served.stats["widths"]
+    assert [(demand["hidden"], demand["max_tokens"]) for demand in planned] == [
+        (entry["hidden"], entry["planned_tokens"]) for entry in served.stats["widths"]
     ]
 
 
@@ -116,9 +116,9 @@ def test_unset_it_changes_nothing(stock):
 @pytest.mark.release
 def test_spawned_with_no_flag_and_a_small_cap_it_gives_stocks_tokens(models, stock):
     run = run_engine(*models, ON | {"FIAR_MAX_WORKSPACE": "128KiB"}, spawns=True)
-    assert_fused_at_both_widths(run)
+    assert_fused_at_both_hidden_sizes(run)
     assert run.stats["allocation_bytes"] <= 128 << 10
-    assert "chunked" in {each["route"] for each in run.stats["calls"]}
+    assert "chunked" in {call["route"] for call in run.stats["calls"]}
     assert run.tokens == stock.tokens
 
 

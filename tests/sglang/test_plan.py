@@ -33,15 +33,17 @@ def plan(cli, flags, variables=""):
         ["./m", "--tp", "8", "--draft", "./d", "--", "sglang serve $MODEL --tp $TP"],
     ],
 )
-def test_every_width_is_planned_in_its_own_dtype(cli, words):
+def test_every_hidden_size_is_planned_in_its_own_dtype(cli, words):
     report = cli.json("plan", *words)
     assert (report["engine"], report["tp"], report["backend"]) == ("SGLang", 8, "cuda")
-    assert [(each["source"], each["hidden"], each["dtype"]) for each in report["demands"]] == [
+    assert [
+        (demand["source"], demand["hidden"], demand["dtype"]) for demand in report["demands"]
+    ] == [
         ("target", 4096, "bfloat16"),
         ("target latent MoE", 1024, "bfloat16"),
         ("drafter", 7168, "float16"),
     ]
-    assert min(each["usable_tokens"] for each in report["demands"]) >= 2048
+    assert min(demand["usable_tokens"] for demand in report["demands"]) >= 2048
 
 
 def test_it_has_the_keys_of_a_plan_for_vllm(cli):
@@ -65,7 +67,7 @@ def test_a_method_with_no_model_of_its_own(cli, method, draft):
 )
 def test_the_backends(cli, variables, flag, backends):
     report = plan(cli, f"--tp 4 --flashinfer-allreduce-fusion-backend {flag}", variables)
-    assert [each["backend"] for each in report["candidates"]] == backends
+    assert [candidate["backend"] for candidate in report["candidates"]] == backends
 
 
 @pytest.mark.parametrize(
@@ -78,7 +80,7 @@ def test_the_backends(cli, variables, flag, backends):
         ("--tp 8 --cuda-graph-persistence save", "cannot save"),
     ],
 )
-def test_where_the_plugin_stands_aside(cli, flags, reason):
+def test_where_the_plugin_is_disabled(cli, flags, reason):
     report = plan(cli, flags)
     assert (report["backend"], report["demands"]) == (None, [])
     assert reason in report["notes"][-1]

@@ -97,7 +97,7 @@ def require_valid_launch(x, flags, ranks, oneshot, *others):
     buffer_bytes = int(flags[2])
     assert tokens > 0
     assert row_bytes % 16 == 0
-    for tensor in x, *(each for each in others if each is not None):
+    for tensor in x, *(other for other in others if other is not None):
         assert tensor.is_contiguous()
         assert tensor.data_ptr() % 16 == 0
         assert tensor.dtype == x.dtype
@@ -155,7 +155,7 @@ def trtllm_kernel(device, all_gather):
         assert pattern in (0, 1) or quant_format, f"pattern {pattern} has no stand-in"
         record(device, rank, x, call.use_oneshot, pattern > 0, call.launch_with_pdl, quant_format)
         two_shot, _, lamport = (
-            device.buffers[int(each)] for each in call.workspace_ptrs[: -1 : call.world_size]
+            device.buffers[int(pointer)] for pointer in call.workspace_ptrs[: -1 : call.world_size]
         )
         if call.use_oneshot:
             assert 3 * call.world_size * x.nbytes <= lamport.requested_bytes

@@ -43,7 +43,7 @@ def run_ranks(world_size, function, *args, device="cpu", lost=(), env=None, time
 
 def _wait(processes, lost, folder, timeout_s):
     deadline = time.monotonic() + timeout_s
-    awaited = {rank: each for rank, each in enumerate(processes) if rank not in lost}
+    awaited = {rank: process for rank, process in enumerate(processes) if rank not in lost}
     while any(process.is_alive() for process in awaited.values()):
         assert time.monotonic() < deadline, f"ranks still running after {timeout_s} s"
         if any(process.exitcode for process in awaited.values()):

@@ -44,7 +44,7 @@ def test_each_way_to_give_the_size(size):
 def test_trtllm_shows_fiars_routes_beside_flashinfers_stricter_check():
     line = "capacity --backend trtllm --tp 8 --hidden 7168 --json "
     [row] = json.loads(fiar(line + "--buffer-bytes 8MiB").output)
-    assert [(each["tokens"], each["route"]) for each in row["routes"]] == [
+    assert [(span["tokens"], span["route"]) for span in row["routes"]] == [
         ([1, 73], "oneshot"),
         ([74, 192], "twoshot"),
         ([193, 292], "twoshot"),
@@ -70,7 +70,7 @@ def test_several_sizes_as_csv():
 
 
 @pytest.mark.parametrize("backend", ["mnnvl", "trtllm", "cuda", "host"])
-def test_max_tokens_plans_one_workspace_for_all_widths(backend):
+def test_max_tokens_plans_one_workspace_for_all_hidden_sizes(backend):
     line = f"capacity --tp 8 --hidden 512 7168 --max-tokens 300 --dtype fp32 --backend {backend}"
     narrow, wide = json.loads(fiar(line + " --json").output)
     assert narrow["buffer_bytes"] == wide["buffer_bytes"]

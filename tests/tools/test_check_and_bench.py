@@ -52,7 +52,7 @@ def test_bench_times_fiar_beside_a_peer_and_plots(tmp_path):
     assert (tmp_path / "a.png").read_bytes().startswith(b"\x89PNG")
 
 
-def test_bench_times_the_plain_sum_and_says_why_each_gpu_rival_is_missing():
+def test_bench_times_the_plain_sum_and_says_why_each_gpu_baseline_is_missing():
     line = "bench --nproc 2 --device cpu --backend host --pattern sum --tokens 3 --repeats 2 --json"
     report = json.loads(fiar(line))
     assert [(row["implementation"], row["wrong"]) for row in report["rows"]] == [
@@ -75,5 +75,5 @@ def test_bench_saves_a_profile_that_loads(tmp_path):
     data = [line.split() for line in fiar(line).splitlines() if not line.startswith("#")]
     assert {"fiar-host-oneshot", "fiar-host-twoshot", "fiar-collective"} < {row[3] for row in data}
     profile = load_profile(tmp_path / "p")
-    assert {each.backend for each in profile.tunings} == {"host", "collective"}
+    assert {tuning.backend for tuning in profile.tunings} == {"host", "collective"}
     assert profile.topology["ranks_per_host"] == [3]

@@ -193,9 +193,9 @@ def test_what_build_leaves_needs_no_compiler(tmp_path):
     env = jobs.environment(FIAR_CACHE_DIR=str(tmp_path))
     targets = ["--tp", "8", "--capability", "9.0", "sm_100", "--dtype", "bf16", "--json"]
     built = json.loads(jobs.run([*jobs.FIAR, "build", *targets], env)[0])
-    assert [each["capability"] for each in built] == [None, "9.0", "10.0"]
-    for each, name in zip(built[1:], [b"sm_90", b"sm_100"], strict=True):
-        assert name in Path(each["path"]).read_bytes()
+    assert [kernel["capability"] for kernel in built] == [None, "9.0", "10.0"]
+    for kernel, name in zip(built[1:], [b"sm_90", b"sm_100"], strict=True):
+        assert name in Path(kernel["path"]).read_bytes()
     program = (
         "import fiar; from fiar.backends.cuda_variants import build_ahead;"
         "print(build_ahead(8, (10, 0), ['sum', 'norm', 'fp8'], ['bfloat16']));"

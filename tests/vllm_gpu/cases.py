@@ -26,7 +26,7 @@ class Case:
     make_target: Callable[[int], models.Checkpoint]
     hidden: int
     drafter_hidden: int | None = None
-    patterns: tuple[str, ...] = ("norm",)  # fiar must serve these at each width
+    patterns: tuple[str, ...] = ("norm",)  # fiar must serve these at each hidden size
     weights: str = "bf16"
     fusion_limit_mib: float | None = None
     linear_backend: str = "torch"
@@ -34,8 +34,8 @@ class Case:
     stalls: bool = False  # a rank of fiar's engine does, once the answers are in
 
     @property
-    def widths(self):
-        return [width for width in (self.hidden, self.drafter_hidden) if width]
+    def hidden_sizes(self):
+        return [size for size in (self.hidden, self.drafter_hidden) if size]
 
     def save_models(self, folder):
         target = self.make_target(self.hidden)
@@ -62,7 +62,7 @@ class Case:
             "tensor_parallel_size": self.tp,
             "distributed_executor_backend": "mp",
             "worker_cls": "tests.vllm_gpu.worker.TracedWorker",
-            "disable_custom_all_reduce": True,  # it needs a GPU a rank
+            "disable_custom_all_reduce": True,  # it needs a GPU per rank
             "skip_tokenizer_init": True,
             "logprobs_mode": "raw_logits",
             "max_logprobs": models.VOCABULARY,

@@ -21,7 +21,7 @@ _ENVIRONMENT = {
     "GLOO_SOCKET_IFNAME": "lo",
     "NCCL_SOCKET_IFNAME": "lo",
     "NCCL_IB_DISABLE": "1",
-    "VLLM_ALLREDUCE_USE_SYMM_MEM": "0",  # it needs a GPU a rank
+    "VLLM_ALLREDUCE_USE_SYMM_MEM": "0",  # it needs a GPU per rank
     "VLLM_USE_FLASHINFER_SAMPLER": "0",
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # one process fewer, and the same batches in each run
     "OMP_NUM_THREADS": "1",

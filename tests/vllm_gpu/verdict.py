@@ -74,12 +74,14 @@ def check_calls(stats, case):
     """The calls made in Python, which include each graph's capture."""
     backends = [str(rank["backend"]) for rank in stats]
     yield Check(backends == [BACKEND] * case.tp, f"backend by rank: {' '.join(backends)}")
-    for hidden in case.widths:
+    for hidden in case.hidden_sizes:
         calls = [call for call in stats[0]["calls"] if call["hidden"] == hidden]
         counts = {"{backend} {pattern} {route}".format(**call): call["count"] for call in calls}
         served = {call["pattern"] for call in calls if call["backend"] == BACKEND}
         missing = [f"; no {name} on {BACKEND}" for name in case.patterns if name not in served]
-        yield Check(not missing, f"calls at width {hidden}: {_listed(counts)}{''.join(missing)}")
+        yield Check(
+            not missing, f"calls at hidden size {hidden}: {_listed(counts)}{''.join(missing)}"
+        )
 
 
 def check_replays(stock, fiar):
@@ -104,11 +106,11 @@ def check_gathers(stock, fiar):
 def check_gemms(stats, launches, case):
     replayed = count_kernels(GEMMS, launches["replayed"])
     yield Check(case.weights in replayed, f"fiar's GEMM in replayed graphs: {_listed(replayed)}")
-    for hidden in case.widths:
+    for hidden in case.hidden_sizes:
         kinds = [kind for kind in stats[0]["linear_layers"] if str(hidden) in kind["kind"]]
         taken = sum(kind["layers"] for kind in kinds if kind["fiar_tokens"])
         total = sum(kind["layers"] for kind in kinds)
-        yield Check(taken > 0, f"layers on fiar's GEMM at width {hidden}: {taken} of {total}")
+        yield Check(taken > 0, f"layers on fiar's GEMM at hidden size {hidden}: {taken} of {total}")
 
 
 def check_health(before, after, launches):

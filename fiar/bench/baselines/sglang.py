@@ -92,7 +92,7 @@ def _communicator(rank: int, slots: list[Tensor], counter: Tensor, multicast: in
 
 
 def _bind(communicator: Any, pattern: Pattern, strategy: Strategy, tuning: int) -> PatternCall:
-    """Compiles. SGLang's wrappers are passed over, as they would compile in the first call."""
+    """Compiles. SGLang's wrappers are skipped, as they would compile in the first call."""
     shape, ranks, is_twoshot = pattern.shape, communicator.world_size, strategy == "twoshot"
     if pattern.collective == "all_gather":
         module = _import("kernels.ops.communication.nvlink_comm")._jit_push_module
@@ -126,11 +126,11 @@ def _bind(communicator: Any, pattern: Pattern, strategy: Strategy, tuning: int) 
 def _all_gather(module: Any, communicator: Any, pattern: Pattern, outputs: list[Any]) -> None:
     """As SGLang gathers logits: the shards come stacked, and past one row are then transposed."""
     x, [out] = pattern.prologue.reference(), outputs
-    rows, width = x.shape
+    rows, columns = x.shape
     stacked = out if rows == 1 else torch.empty_like(out)
-    module.all_gather(communicator, x, stacked.view(-1, width), None)
+    module.all_gather(communicator, x, stacked.view(-1, columns), None)
     if rows > 1:
-        out.view(rows, -1, width).copy_(stacked.view(-1, rows, width).transpose(0, 1))
+        out.view(rows, -1, columns).copy_(stacked.view(-1, rows, columns).transpose(0, 1))
 
 
 def _reduce_scatter(
@@ -154,8 +154,8 @@ class SglangSolo(SoloWorkspaces):
         ranks, device = len(case.inputs), case.inputs.device
         arrived = arrivals(case, pattern.name, strategy).view(-1, VECTOR_BYTES // 4)
         # Most of a two-shot's slots stay empty. Writing them would push the rest out of the cache.
-        [self._places] = arrived.any(1).nonzero(as_tuple=True)
-        self._arrived = arrived[self._places]
+        [self._indices] = arrived.any(1).nonzero(as_tuple=True)
+        self._arrived = arrived[self._indices]
         self._memory = arrived.new_zeros((calls + 1, 2 * len(arrived), arrived.shape[1]))
         self._counters = torch.zeros((calls, 16), dtype=torch.int64, device=device)
         *spaces, scratch = self._memory.view(torch.uint8).view(calls + 1, 2 * ranks, -1)
@@ -169,7 +169,7 @@ class SglangSolo(SoloWorkspaces):
 
     def refill(self) -> None:
         self._counters.zero_()  # back to the first phase. A call empties all that it read.
-        self._memory[:-1, self._places] = self._arrived
+        self._memory[:-1, self._indices] = self._arrived
 
 
 def arrivals(case: Case, pattern_name: str, strategy: Strategy) -> Tensor:

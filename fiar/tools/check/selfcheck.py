@@ -150,7 +150,7 @@ def _find_slowest(
         spans.append((start, now()))
     ar.check()
     if on_gpu:
-        spans[-1][1].synchronize()  # check() leaves the collective to its own library
+        spans[-1][1].synchronize()  # check() does not wait for the NCCL fallback
     own_us = [
         start.elapsed_time(end) * 1e3 if on_gpu else (end - start) * 1e6 for start, end in spans
     ]

@@ -162,7 +162,7 @@ def _run_round(lanes: Sequence[_Lane], order: Sequence[int] | None) -> None:
     for lane in lanes:
         lane.ar.check()
         if lane.stream:
-            lane.stream.synchronize()  # check() leaves the collective to its own library
+            lane.stream.synchronize()  # check() does not wait for the NCCL fallback
     for lane in lanes:
         for trial in lane.trials:
             lane.wrong[trial.name] += trial.count_wrong()

@@ -66,7 +66,7 @@ def _print_for_people(report: dict[str, Any]) -> None:
     ranks = counted(report["world_size"], "rank")
     click.echo(
         f"{ranks} on {report['device']}, backend {report['backend']}, "
-        f"{format_bytes(report['allocation_bytes'])} of workspace a rank, "
+        f"{format_bytes(report['allocation_bytes'])} of workspace per rank, "
         f"multicast {'live' if report['multicast'] else 'off'}"
     )
     for name, reason in report["passed_over"].items():

@@ -104,9 +104,9 @@ def _search(text: str, host: ServerCommand, reading: Reading) -> list[ServerComm
 
 
 class _Launcher(Shell):
-    def __init__(self, place: ServerCommand, reading: Reading) -> None:
-        super().__init__({name: (value,) for name, value in place.variables.items()}, reading)
-        self._place = place
+    def __init__(self, context: ServerCommand, reading: Reading) -> None:
+        super().__init__({name: (value,) for name, value in context.variables.items()}, reading)
+        self._context = context
         self.servers: list[ServerCommand] = []
 
     def interpolate(self, text: str) -> str:
@@ -177,12 +177,12 @@ class _Launcher(Shell):
     def _start_image(self, words: list[str], is_a_server: bool = False) -> None:
         """`words` are a command, or else the arguments of a program that only the image names."""
         found = len(self.servers)
-        self.start([os.path.basename(self._place.image), *words])
+        self.start([os.path.basename(self._context.image), *words])
         words = words[words[:1] == ["serve"] :]
         if len(self.servers) > found or not words or _NO_MODEL.search(words[0]):
             return
         has_flags = any(word.startswith("-") for word in words[:2]) or len(words) == 1
-        is_a_server |= bool(re.search(r"vllm(-openai\S*)?([:@]|$)", self._place.image))
+        is_a_server |= bool(re.search(r"vllm(-openai\S*)?([:@]|$)", self._context.image))
         is_a_server |= bool(
             re.search(r"(^| )--?(tp(\b|\d)|tensor.par)|^[^-].* --config", " ".join(words))
         )
@@ -190,7 +190,7 @@ class _Launcher(Shell):
             self._add("SGLang" if "--model-path" in words else "vLLM", words)
 
     def _add(self, engine: str, arguments: list[str]) -> None:
-        if other := _OTHER_ACCELERATOR.search(" ".join([self._place.image, *arguments])):
+        if other := _OTHER_ACCELERATOR.search(" ".join([self._context.image, *arguments])):
             engine += f" for {other[1]}"
         server = replace(self._here(), engine=engine, arguments=arguments)
         if "--help" not in "".join(arguments) and server not in self.servers:
@@ -198,22 +198,24 @@ class _Launcher(Shell):
 
     def _here(self) -> ServerCommand:
         variables = {name: " ".join(items) for name, items in self.variables.items() if items}
-        return replace(self._place, variables=variables)
+        return replace(self._context, variables=variables)
 
     def _inner(self, wrappers: Sequence[str], image: str = "") -> "_Launcher":
         """The shell of a program that `wrappers` start."""
-        place = self._here()
+        context = self._here()
         options = list(pairwise(part for word in wrappers for part in word.split("=", 1)))
         dropped = {name for option, name in options if option in ("-u", "--unset")}
-        variables = {name: value for name, value in place.variables.items() if name not in dropped}
+        variables = {
+            name: value for name, value in context.variables.items() if name not in dropped
+        }
         variables |= {found[1]: found[2] for found in map(_ASSIGNMENT.match, wrappers) if found}
         binds = ",".join(value for option, value in options if option in _BIND_OPTIONS)
-        mounts = [*place.mounts, *filter(None, binds.split(","))]
-        place = replace(place, variables=variables, mounts=mounts, image=image or place.image)
-        return self._child(place)
+        mounts = [*context.mounts, *filter(None, binds.split(","))]
+        context = replace(context, variables=variables, mounts=mounts, image=image or context.image)
+        return self._child(context)
 
-    def _child(self, place: ServerCommand) -> "_Launcher":
-        child = _Launcher(place, self.reading)
+    def _child(self, context: ServerCommand) -> "_Launcher":
+        child = _Launcher(context, self.reading)
         child.servers = self.servers
         return child
 

@@ -42,9 +42,9 @@ class ServerCommand:
 
     def read(self, path: str) -> bytes:
         """A file that the launch file holds or writes, or else the one that is here."""
-        for place in path, self.host_path(path):
+        for name in path, self.host_path(path):
             if (
-                text := self.variables.get(absolute(self.variables.get("PWD", ""), place))
+                text := self.variables.get(absolute(self.variables.get("PWD", ""), name))
             ) is not None:
                 return text.encode(errors="replace")
         return read_file(self.host_path(path), shown(path), MAX_CHARACTERS)

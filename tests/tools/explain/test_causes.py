@@ -47,14 +47,14 @@ def report(cli, log, *flags):
 
 
 def causes(cli, log):
-    return [(each["kind"], each["rank"]) for each in report(cli, log)["causes"]]
+    return [(cause["kind"], cause["rank"]) for cause in report(cli, log)["causes"]]
 
 
 def test_a_multicast_failure_is_the_one_root_of_the_timeouts_after_it(cli):
     log = worker(2, MULTICAST) + worker(0, WATCHDOG) + worker(1, WATCHDOG) + DEAD
     (cause,) = report(cli, log)["causes"]
     assert (cause["kind"], cause["rank"], cause["line"]) == ("multicast", 2, 6)
-    assert [(each["kind"], each["ranks"]) for each in cause["effects"]] == [
+    assert [(effect["kind"], effect["ranks"]) for effect in cause["effects"]] == [
         ("timeout", [0, 1]),
         ("shutdown", []),
     ]
@@ -71,7 +71,7 @@ def test_a_killed_compiler_needs_fewer_jobs_or_prebuilt_kernels(cli):
 
 def test_a_server_that_is_killed_after_a_failed_build_is_no_killed_compiler(cli):
     log = "RuntimeError: Ninja build failed.\nReceived sigquit from a child process.\nKilled"
-    assert [each["name"] for each in report(cli, log)["causes"]] == ["build-failed"]
+    assert [cause["name"] for cause in report(cli, log)["causes"]] == ["build-failed"]
 
 
 @pytest.mark.parametrize("after", ["", UP, worker(0, WATCHDOG)])
@@ -253,7 +253,7 @@ def test_a_hang_on_pcie_names_the_iommu_and_both_switches(cli):
 def test_a_rank_that_is_killed_during_start_up_is_named_with_the_step(cli):
     log = "[2026-08-03 10:15:42 TP2] Load weight begin.\n" + SCHEDULER_DIED.format(code=-9)
     answer = report(cli, log)
-    assert [(each["name"], each["rank"]) for each in answer["causes"]] == [("killed", 2)]
+    assert [(cause["name"], cause["rank"]) for cause in answer["causes"]] == [("killed", 2)]
     assert answer["notes"] == ["The step of start-up at line 1 never ended: Load weight begin."]
 
 
@@ -340,7 +340,7 @@ def test_kubernetes_partial_records_are_joined(cli, width, ending):
 
 def docker(texts):
     records = ({"log": text, "stream": "stderr", "time": "2026-08-03T10:15:42Z"} for text in texts)
-    return "".join(json.dumps(each, separators=(",", ":")) + "\n" for each in records)
+    return "".join(json.dumps(record, separators=(",", ":")) + "\n" for record in records)
 
 
 def test_dockers_partial_records_are_joined_unless_no_record_has_a_line_break(cli):

@@ -22,7 +22,7 @@ def test_the_page_shows_what_the_command_prints(cli, tmp_path, monkeypatch, sess
 
 
 def test_the_page_names_every_kind():
-    kinds = {each.kind for each in KNOWN_FAILURES if each.role not in ("echo", "harmless")}
+    kinds = {known.kind for known in KNOWN_FAILURES if known.role not in ("echo", "harmless")}
     assert {kind for kind in kinds if f"`{kind}`" not in PAGE} == set()
 
 

@@ -89,7 +89,7 @@ def test_each_error_takes_the_settings_of_its_own_run(cli):
     assert first["candidates"][0]["dtype"] == "float16"
 
 
-def test_workers_widths_and_the_workspaces_own_line_narrow_it(cli, tmp_path):
+def test_workers_hidden_sizes_and_the_workspaces_own_line_narrow_it(cli, tmp_path):
     assert min(tp for tp, *_ in shapes(findings(cli, TEXT)[0])) == 8
     created = (
         "Initialized FlashInfer All Reduce workspace: backend=mnnvl, world_size=8, rank=0, "
@@ -103,7 +103,7 @@ def test_workers_widths_and_the_workspaces_own_line_narrow_it(cli, tmp_path):
     assert shapes(finding) == [(8, 7168, "oneshot", [7, 7])]
 
 
-def test_a_width_in_the_log_that_fits_no_shape_is_dropped(cli):
+def test_a_hidden_size_in_the_log_that_fits_no_shape_is_dropped(cli):
     (finding,) = findings(cli, "hidden_size=1152\n" + ERROR, "--tp", 8)
     assert shapes(finding)[0] == (8, 7168, "oneshot", [7, 7])
 
@@ -137,7 +137,7 @@ def test_the_traceback_picks_the_remedy(cli, frames, words, error):
 
 def test_attention_is_told_apart(cli):
     log = "\n".join([ERROR, *(message for message, _ in OTHERS.values())])
-    found = {each["kind"]: each for each in findings(cli, log)}
+    found = {finding["kind"]: finding for finding in findings(cli, log)}
     assert list(found) == ["mnnvl", *OTHERS]
     assert found["attention"]["candidates"] == []
     assert "VLLM_FLASHINFER_WORKSPACE_BUFFER_SIZE" in found["attention"]["remedy"]

@@ -13,7 +13,7 @@ EXAMPLES = tomllib.loads(Path(__file__).with_name("examples.toml").read_text())
 WORKER = "(Worker_TP1 pid=71, ip=192.0.2.7) "
 
 
-@pytest.mark.parametrize("known", KNOWN_FAILURES, ids=lambda each: each.name)
+@pytest.mark.parametrize("known", KNOWN_FAILURES, ids=lambda known: known.name)
 def test_a_row_takes_its_examples_and_they_use_all_its_patterns(cli, known):
     is_cause = known.role not in ("harmless", "echo", "hint")
     used = set()
@@ -21,8 +21,8 @@ def test_a_row_takes_its_examples_and_they_use_all_its_patterns(cli, known):
         used |= {mark for line in example.splitlines() for mark in matching_patterns(line)}
         for log in example, re.sub("(?m)^", WORKER, example):
             causes = cli.json("explain", "-", input=log)["causes"]
-            assert [each["name"] for each in causes] == [known.name] * is_cause, log
-            assert all(each[key] for each in causes for key in ("cause", "remedy", "command"))
+            assert [cause["name"] for cause in causes] == [known.name] * is_cause, log
+            assert all(cause[key] for cause in causes for key in ("cause", "remedy", "command"))
     assert {*known.says, *sum(known.says_in.values(), [])} - used == set()  # noqa: RUF017
 
 
@@ -41,4 +41,4 @@ def test_fiars_own_reasons_as_it_words_them(cli, second_host, facts, name):
         for rank, host in enumerate(["tray-1", second_host])
     ]
     log = f"Error: backend 'mnnvl' is not usable: {why_no_multicast(topologies)}"
-    assert [each["name"] for each in cli.json("explain", "-", input=log)["causes"]] == [name]
+    assert [cause["name"] for cause in cli.json("explain", "-", input=log)["causes"]] == [name]

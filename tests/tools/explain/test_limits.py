@@ -68,7 +68,7 @@ def test_many_distinct_errors_give_a_report_of_bounded_size(cli):
     log = "\n".join(f"Buffer: {n} bytes, Required: 41287680 bytes" for n in range(60))
     findings = cli.json("explain", "-", input=log)["findings"]
     assert len(findings[0]["candidates"]) > 100
-    assert max(len(json.dumps(each)) for each in findings[10:]) < 2000
+    assert max(len(json.dumps(finding)) for finding in findings[10:]) < 2000
     assert findings[-1]["candidates"] == findings[0]["candidates"][:2]
     assert "left out" in findings[-1]["notes"][-1]
     assert "and 55 more" in cli.text("explain", "-", input=log)

@@ -139,7 +139,7 @@ def test_ranks_may_interleave_their_wrapped_lines(prefix):
 def test_a_message_may_lie_across_the_pieces_of_a_long_line(cli):
     log = "." * (MAX_LINE_CHARS - len(ERROR) + 20) + ERROR + "\n" + FILLER
     report = cli.json("explain", "-", input=log)
-    assert [(each["line"], each["count"]) for each in report["findings"]] == [(1, 1)]
+    assert [(finding["line"], finding["count"]) for finding in report["findings"]] == [(1, 1)]
     assert report["lines"] == 2
 
 

@@ -110,7 +110,7 @@ class Process:
             return ("hand-written", lambda: self.fused_op(x, bound)) if ok else (None, None)
         if fusion := self.passes.get(source):
             ranges = self.configs[source].compilation_config.get_compile_ranges()
-            if fusion.is_applicable_for_range(next(each for each in ranges if len(x) in each)):
+            if fusion.is_applicable_for_range(next(span for span in ranges if len(x) in span)):
                 return "fused", lambda: self.fused_op(x, fusion.max_token_num)
         if self.eager and self.eager.should_use_fi_ar(x):
             return "eager", lambda: self.eager.all_reduce(x)
@@ -158,7 +158,9 @@ def play(arguments, plays):
                 process.build_passes()
             for call in warm_up:
                 process.call(*call)
-            results.append((process.buffer_bytes, {each: process.call(*each) for each in probes}))
+            results.append(
+                (process.buffer_bytes, {probe: process.call(*probe) for probe in probes})
+            )
     return results
 
 
@@ -227,7 +229,8 @@ def defaults(gpus, world_sizes):
             ),
         ):
             batch = [
-                each[UsageContext.OPENAI_API_SERVER] for each in EngineArgs.get_batch_defaults(8)
+                defaults[UsageContext.OPENAI_API_SERVER]
+                for defaults in EngineArgs.get_batch_defaults(8)
             ]
             for tp in world_sizes:
                 with (

@@ -26,12 +26,12 @@ FORMS = {
 
 def callers(cli, *args):
     demands = cli.json("plan", *args, "--tp", 8)["demands"]
-    return [(each["source"], each["hidden"], each["dtype"]) for each in demands]
+    return [(demand["source"], demand["hidden"], demand["dtype"]) for demand in demands]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 @pytest.mark.parametrize("form", FORMS)
-def test_each_form_gives_the_language_models_width_and_dtype(cli, model, form, encoding):
+def test_each_form_gives_the_language_models_hidden_size_and_dtype(cli, model, form, encoding):
     text = json.dumps(FORMS[form], indent=2).replace("\n", "\r\n")
     assert callers(cli, model(text.encode(encoding))) == [("target", 4096, "float16")]
 
@@ -63,7 +63,9 @@ def test_a_latin_1_byte_in_another_value_does_no_harm(cli, model):
     ],
 )
 @pytest.mark.parametrize("nested", [False, True])
-def test_further_widths_and_drafters_in_the_targets_file(cli, model, extra, source, hidden, nested):
+def test_further_hidden_sizes_and_drafters_in_the_targets_file(
+    cli, model, extra, source, hidden, nested
+):
     config = {"hidden_size": 7168, **extra}
     folder = model({"text_config": config} if nested else config)
     assert callers(cli, folder, "--num-speculative-tokens", 3)[-1] == (source, hidden, "bfloat16")

@@ -20,7 +20,7 @@ def drafted(hidden, method, **changes):
 
 
 def shapes(deployment):
-    return [(each.max_tokens, each.hidden) for each in deployment.demands()]
+    return [(demand.max_tokens, demand.hidden) for demand in deployment.demands()]
 
 
 def test_a_wider_drafter_keeps_the_targets_bound_and_widens_the_plan():
@@ -63,16 +63,16 @@ def test_decode_steps_are_padded_by_the_releases_rules():
     assert [padded(rules) for rules in ("0.27-v1", "0.27-v2", "0.35")] == [(36,), (32,), (30,)]
 
 
-WIDTHS = st.integers(8, 256).map(lambda n: 64 * n)
+HIDDEN_SIZES = st.integers(8, 256).map(lambda n: 64 * n)
 LIMIT = st.none() | st.integers(MIB // 2, 256 * MIB)
 
 
 @settings(deadline=None, max_examples=150)
 @given(
     tp=st.sampled_from([2, 4, 8, 16]),
-    target=WIDTHS,
-    drafter=WIDTHS,
-    latent=WIDTHS,
+    target=HIDDEN_SIZES,
+    drafter=HIDDEN_SIZES,
+    latent=HIDDEN_SIZES,
     method=st.sampled_from(["eagle3", "draft_model", "dspark", "dflash", "mtp"]),
     limits=st.builds(SizeLimits, LIMIT, LIMIT, LIMIT),
     batch=st.integers(64, 20000),
@@ -101,7 +101,7 @@ def test_whatever_a_path_admits_takes_one_launch_with_its_preferred_strategy(
 def test_vllms_default_limit_is_widened_for_the_widest_model():
     wide = replace(drafted(7168, "eagle3"), widens_fusion=True)
     assert (wide.fusion_token_bound(), wide.cutoff_bytes()) == (2340, 32 * MIB)
-    assert [each.max_tokens for each in wide.demands()] == [4096, 2340]
+    assert [demand.max_tokens for demand in wide.demands()] == [4096, 2340]
     assert replace(wide, limits=SizeLimits(64 * MIB)).fusion_token_bound() == 8192
     assert replace(wide, limits=SizeLimits(None, MIB)).fusion_token_bound() is None
 

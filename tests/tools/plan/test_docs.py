@@ -13,7 +13,7 @@ SESSIONS = re.findall(r"```console\n(.*?)```", PAGE, re.DOTALL)
 
 @pytest.mark.parametrize("command", ["plan"])
 def test_the_page_shows_what_the_command_prints(cli, model, command):
-    (session,) = (each for each in SESSIONS if f"$ fiar {command}" in each)
+    (session,) = (text for text in SESSIONS if f"$ fiar {command}" in text)
     *set_up, line = re.findall(r"^\$ (.*)", session, re.MULTILINE)
     subprocess.run(["sh", "-ec", "\n".join(set_up)], check=True)
     assert cli.text(*shlex.split(line)[1:]).split() == session.partition(line)[2].split()

@@ -65,15 +65,15 @@ def put_in_cache(cache, hidden, ref="main"):
         (folder / path).write_text(text)
 
 
-def width(cli, command):
+def planned_hidden(cli, command):
     return cli.json("plan", "--", command)["demands"][0]["hidden"]
 
 
 def test_a_name_fetches_the_config_alone_and_once(cli, hub):
-    assert width(cli, "vllm serve acme/small -tp 2") == 1536
+    assert planned_hidden(cli, "vllm serve acme/small -tp 2") == 1536
     assert {path.rpartition("/")[2] for path in hub.paths} == {"config.json", "params.json"}
     hub.paths.clear()
-    assert (width(cli, "vllm serve acme/small -tp 2"), hub.paths) == (1536, [])
+    assert (planned_hidden(cli, "vllm serve acme/small -tp 2"), hub.paths) == (1536, [])
 
 
 def test_the_servers_own_cache_is_read_and_the_hub_is_not_asked(cli, hub, tmp_path):
@@ -82,7 +82,7 @@ def test_the_servers_own_cache_is_read_and_the_hub_is_not_asked(cli, hub, tmp_pa
         f"HF_HOME={tmp_path}/home vllm serve",
         f"docker run -v {tmp_path}/home:/root/.cache/huggingface vllm/vllm-openai",
     ):
-        assert width(cli, f"{start} acme/cached -tp 2 --revision v2") == 2048
+        assert planned_hidden(cli, f"{start} acme/cached -tp 2 --revision v2") == 2048
     assert hub.paths == []
 
 

@@ -26,7 +26,7 @@ def wide(model):
 
 
 def hazards(report, version):
-    (stock,) = (each for each in report["stock"] if each["vllm_version"] == version)
+    (stock,) = (entry for entry in report["stock"] if entry["vllm_version"] == version)
     return {(h["effect"], h["source"], h["path"]): h for h in stock["hazards"]}
 
 
@@ -37,7 +37,9 @@ def test_a_wider_drafter(cli, wide):
         ("drafter", 9362, [1024, 256]),
     ]
     assert (report["allocation_bytes"], report["fusion_tokens"]) == (514 * MIB, 2340)
-    sizes = [(each["backend"], each["allocation_bytes"]) for each in report["candidates"]]
+    sizes = [
+        (candidate["backend"], candidate["allocation_bytes"]) for candidate in report["candidates"]
+    ]
     assert sizes == [("cuda", 514 * MIB), ("mnnvl", 770 * MIB)]
     crash = hazards(report, "0.27")["crash", "drafter", "fused"]
     assert (crash["tokens"], crash["when"]) == ([[97, 128]], "always")
@@ -76,7 +78,7 @@ def test_a_cap_gives_holes_and_chunks(cli, model, cap):
     report = cli.json("plan", model(DSPARK), "--tp", 8, "--max-workspace", cap, "--backend=mnnvl")
     assert (report["allocation_bytes"], report["buffer_bytes"]) == (2 * MIB, 698368)
     assert report["capped"]
-    assert [(each["tokens"], each["route"]) for each in report["demands"][0]["routes"]] == [
+    assert [(span["tokens"], span["route"]) for span in report["demands"][0]["routes"]] == [
         ([1, 6], "oneshot"),
         ([7, 9], "twoshot"),
         ([10, 24], "twoshot"),
@@ -137,7 +139,9 @@ def test_capture_sizes_may_come_before_the_model(cli, wide):
 @pytest.mark.parametrize("dtype", ["bf16", "BF16", "bfloat16", "torch.bfloat16", "half"])
 def test_dtype_spellings(cli, wide, dtype):
     expected = "float16" if dtype == "half" else "bfloat16"
-    assert {each["dtype"] for each in cli.json(*wide, "--dtype", dtype)["demands"]} == {expected}
+    assert {demand["dtype"] for demand in cli.json(*wide, "--dtype", dtype)["demands"]} == {
+        expected
+    }
 
 
 @pytest.mark.parametrize(

@@ -108,7 +108,9 @@ def describe(case, folder):
 
 def probes(stock, start, hazards):
     """Every small count, a spread of large ones, and both sides of every edge that is claimed."""
-    edges = {edge for each in hazards for span in each.tokens for edge in (span.start, span.stop)}
+    edges = {
+        edge for hazard in hazards for span in hazard.tokens for edge in (span.start, span.stop)
+    }
     by_hand = start.order == "hand-written" and stock.deployment.limits.fusion_bytes is None
     return [
         (caller.source, tokens, caller.hidden, hand_written)
@@ -135,7 +137,7 @@ def test_vllm_fails_exactly_where_the_plan_says_and_fiar_is_nowhere_slower(host,
     plays = [
         (
             start.order,
-            [(each.source, n, each.hidden) for each, n in stock.warm_up_calls(start.order)],
+            [(caller.source, n, caller.hidden) for caller, n in stock.warm_up_calls(start.order)],
             probes(stock, start, hazards),
         )
         for start in starts
@@ -148,11 +150,11 @@ def test_vllm_fails_exactly_where_the_plan_says_and_fiar_is_nowhere_slower(host,
         assert buffer_bytes == stock.buffer_bytes(start), start
         for (source, tokens, hidden, by_hand), (path, outcome) in outcomes.items():
             claimed = {
-                each.effect
-                for each in hazards
-                if (each.start, each.caller.source) == (start, source)
-                and (each.path == "hand-written") == by_hand
-                and any(tokens in span for span in each.tokens)
+                hazard.effect
+                for hazard in hazards
+                if (hazard.start, hazard.caller.source) == (start, source)
+                and (hazard.path == "hand-written") == by_hand
+                and any(tokens in span for span in hazard.tokens)
             }
             seen = {outcome} & {"crash", "fault"}
             if path != ("hand-written" if by_hand else "fused"):
@@ -163,7 +165,7 @@ def test_vllm_fails_exactly_where_the_plan_says_and_fiar_is_nowhere_slower(host,
             if path == "fused":
                 assert tokens <= deployment.fusion_token_bound()
                 assert tokens * hidden * 2 <= deployment.cutoff_bytes()
-    effects = sorted({each.effect for each in hazards})
+    effects = sorted({hazard.effect for hazard in hazards})
     assert effects == case.effects[INSTALLED.name != "0.27"].split()
 
 
@@ -207,11 +209,11 @@ def test_explain_reads_the_installed_packages_own_errors(cli, host):
     findings = cli.json("explain", "-", "--hidden", 7168, input=host.log)["findings"]
     assert [
         (
-            each["kind"],
-            each["count"],
-            [(c["tp"], c["hidden"], c["tokens"]) for c in each["candidates"]],
+            finding["kind"],
+            finding["count"],
+            [(c["tp"], c["hidden"], c["tokens"]) for c in finding["candidates"]],
         )
-        for each in findings
+        for finding in findings
     ] == [
         ("mnnvl", 1, [(8, 7168, [7, 7])]),
         ("vllm_assertion", 1, [(8, 7168, [128, 128])]),
@@ -223,7 +225,7 @@ def test_explain_reads_the_installed_packages_own_errors(cli, host):
     assert "the traceback shows vLLM's fused op" in findings[0]["remedy"]
     assert "The log says bfloat16." in findings[0]["notes"]
     assert "takes 6553 tokens" in findings[2]["cause"]
-    assert ["only warned" in each["cause"] for each in findings] == [False] * 4 + [True]
+    assert ["only warned" in finding["cause"] for finding in findings] == [False] * 4 + [True]
 
 
 def test_explain_reads_attentions_error_as_flashinfers_header_words_it(cli):

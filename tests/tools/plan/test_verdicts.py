@@ -79,12 +79,12 @@ def test_models_that_fuse_in_their_own_code(cli, plan, name):
     assert compiled["fused_by"] == "pass"
 
 
-def test_gemma_4s_drafter_is_mtp_and_has_two_widths(plan, model):
+def test_gemma_4s_drafter_is_mtp_and_has_two_hidden_sizes(plan, model):
     config = {"model_type": "gemma4_assistant", "backbone_hidden_size": 7168}
     model(config | {"text_config": {"hidden_size": 1024}}, "small")
     report = plan(NARROW)
     assert report["method"] == "mtp"
-    assert [each["hidden"] for each in report["demands"]] == [7168, 1024, 7168]
+    assert [demand["hidden"] for demand in report["demands"]] == [7168, 1024, 7168]
 
 
 @pytest.mark.parametrize(
@@ -154,7 +154,7 @@ def test_with_no_compile_cache_there_is_no_restart_from_it(plan):
 )
 def test_the_candidates(cli, plan, variables, flags, backends):
     report = plan(flags, variables=variables)
-    assert [each["backend"] for each in report["candidates"]] == backends.split()
+    assert [candidate["backend"] for candidate in report["candidates"]] == backends.split()
     assert ("keeps its own" in plan(flags, variables=variables, form=cli.text)) == (not backends)
 
 
@@ -168,8 +168,8 @@ def test_a_profile_gives_the_order_the_crossover_and_the_cutoff(plan, tmp_path):
     tunings = Tuning("mnnvl", 8 * 3 * row_bytes, 100 * row_bytes), Tuning("collective")
     save_profile(Profile({}, tunings), tmp_path / "profile.json")
     report = plan("-tp 8", variables=f"FIAR_PROFILE={tmp_path}/profile.json")
-    assert [each["backend"] for each in report["candidates"]] == ["mnnvl", "cuda"]
-    routes = [(each["tokens"], each["route"]) for each in report["demands"][0]["routes"]]
+    assert [candidate["backend"] for candidate in report["candidates"]] == ["mnnvl", "cuda"]
+    routes = [(span["tokens"], span["route"]) for span in report["demands"][0]["routes"]]
     assert routes[:2] == [([1, 3], "oneshot"), ([4, 100], "twoshot")]
 
 

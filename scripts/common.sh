@@ -8,7 +8,9 @@ unset PYTHONDONTWRITEBYTECODE
 
 # These call into vLLM or FlashInfer, whose releases differ.
 # shellcheck disable=SC2034
-VERSION_DEPENDENT_TESTS=(tests/vllm tests/attention tests/capacity tests/allreduce/test_mnnvl.py)
+VERSION_DEPENDENT_TESTS=(
+    tests/vllm tests/attention tests/capacity tests/allreduce/test_mnnvl.py tests/bench/test_attention.py
+)
 
 # apt_install PACKAGE...: installs those that are missing, or says how to.
 apt_install() {

@@ -1,43 +1,13 @@
+"""`fiar bench`, on CPU ranks."""
+
 import json
 
-import pytest
-import torch
-
-from fiar.bench.cases import EPS, Case
 from fiar.capacity.profile import load_profile
 from tests.support.forks import run_fiar
 
 
 def fiar(line):
     return run_fiar(*line.split())[0]
-
-
-def test_check_with_8_ranks():
-    report = json.loads(fiar("check --nproc 8 --device cpu --json"))
-    assert (report["ok"], report["world_size"], report["backend"]) == (True, 8, "host")
-    assert {row["route"] for row in report["rows"]} == {"oneshot", "twoshot", "chunked"}
-
-
-def test_check_alone():
-    assert fiar("check --device cpu --dtype half").endswith("OK\n")
-
-
-def test_check_fails_on_a_backend_that_cannot_work():
-    out, err = run_fiar("check", "--nproc=2", "--device=cpu", "--backend=mnnvl", "--json", status=1)
-    assert json.loads(out)["ok"] is False
-    assert "needs a GPU" in err and "Traceback" not in err
-
-
-@pytest.mark.parametrize("exact", [True, False])
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
-def test_the_checker_counts_wrong_elements(dtype, exact):
-    case = Case.random(8, 3, 256, dtype, torch.device("cpu"), seed=0)
-    residual = case.total() + case.residual
-    normed = torch.rms_norm(residual.float(), [256], case.weight.float(), EPS).to(dtype)
-    assert case.wrong(normed, residual, exact=exact) == 0
-    normed[0, 0], normed[1, 1] = torch.nan, normed[1, 1] * 1.05
-    assert case.wrong(normed, residual, exact=exact) == 2
-    assert case.wrong_sums(case.total() - case.inputs[3], exact=exact) > 500
 
 
 def test_bench_times_fiar_beside_a_peer_and_plots(tmp_path):

@@ -18,6 +18,22 @@ from tests.support.forks import run_fiar
 from tests.support.ranks import run_ranks
 
 
+def test_check_with_8_ranks():
+    report = json.loads(run_fiar("check", "--nproc", 8, "--device", "cpu", "--json")[0])
+    assert (report["ok"], report["world_size"], report["backend"]) == (True, 8, "host")
+    assert {row["route"] for row in report["rows"]} == {"oneshot", "twoshot", "chunked"}
+
+
+def test_check_alone():
+    assert run_fiar("check", "--device", "cpu", "--dtype", "half")[0].endswith("OK\n")
+
+
+def test_check_fails_on_a_backend_that_cannot_work():
+    out, err = run_fiar("check", "--nproc=2", "--device=cpu", "--backend=mnnvl", "--json", status=1)
+    assert json.loads(out)["ok"] is False
+    assert "needs a GPU" in err and "Traceback" not in err
+
+
 def check(group, device="cpu", backend="host", **options):
     options |= {"hidden": 128, "dtypes": ["bfloat16"], "max_workspace_bytes": None}
     device = torch.device(device, torch.cuda.current_device() if device == "cuda" else None)

@@ -1,12 +1,13 @@
 """The operands of a GEMM: what callers give, and the checked, flat form that the rest reads."""
 
+import math
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from fiar.errors import UsageError
-from fiar.patterns.operand import DTYPES, require_tensor
+from fiar.patterns.operand import DTYPES, Shape, require_tensor
 from fiar.quant import FP8, FP8Group, FP8PerToken, FP8Quantiser, FP8Static, FP8Weight, Quantised
 
 SCALE_BLOCK = 128
@@ -24,7 +25,7 @@ class Operands(NamedTuple):
 
     @property
     def tokens(self) -> int:
-        return self.x.shape[:-1].numel()
+        return math.prod(self.x.shape[:-1])
 
     @property
     def result_size(self) -> tuple[int, ...]:
@@ -86,6 +87,8 @@ def read_weight(name: str, weight: Any) -> tuple[Tensor, Tensor | None]:
     _require_device(f"{name}.scales", scales, values.device)
     if not (weight.quantiser is None or isinstance(weight.quantiser, FP8Quantiser)):
         raise UsageError(f"{name}.quantiser must be FP8Static, FP8PerToken or FP8Group")
+    if isinstance(weight.quantiser, FP8Group) and weight.quantiser.layout == "packed":
+        raise UsageError(f"{name}.quantiser has layout packed, but a GEMM needs float32 scales")
     n, k = values.shape
     blocks = -(-n // SCALE_BLOCK), -(-k // SCALE_BLOCK)
     if scales.numel() == 1 or scales.shape in ((n,), (n, 1)):
@@ -128,6 +131,7 @@ def quantiser_for(name: str, weight: Any) -> FP8Quantiser | None:
 
 
 def _quantise(x: Tensor, quantiser: Any) -> Quantised:
+    quantiser.operands(Shape(x.shape, x.dtype))  # refuses a scale or a group that does not fit
     values, *scales = quantiser.reference(x)
     return Quantised(values, quantiser.scale if isinstance(quantiser, FP8Static) else scales[0])
 
@@ -138,7 +142,7 @@ def _read_x_scales(x: Quantised) -> Tensor:
     if scales.numel() == 1:
         return scales.reshape(1, 1)
     *leading, k = x.values.shape
-    tokens, groups = x.values.shape[:-1].numel(), scales.shape[-1]
+    tokens, groups = math.prod(leading), scales.shape[-1]  # Size.numel() would fix a traced size
     if list(scales.shape[:-1]) not in (leading, [tokens]) or groups == 0 or k % groups:
         raise UsageError(
             f"x.scales has shape {list(scales.shape)}; it must be one scale, or "

@@ -22,7 +22,9 @@ def trace(name: str, x: Any, norm: RmsNorm, weight: Any, bias: Any) -> tuple[Ten
     constant, dtype = False, None
     if isinstance(x, Gemm):
         operands = read_operands(x.x, x.weight, x.bias, x.dtype)
-        before, constant, dtype = [*operands[1:5]], bool(x.constant), operands.dtype
+        before, dtype = [*operands[1:5]], operands.dtype
+        # Inductor copies a strided weight, and may do so in the kernel just before the GEMM.
+        constant = bool(x.constant) and operands.weight.is_contiguous()
         x, shape = operands.x, (operands.result_size, dtype)
     quantiser = quantiser_for("linear_weight", weight)
     pattern = Pattern.of(x, norm, quantiser)

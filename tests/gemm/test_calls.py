@@ -9,6 +9,7 @@ from torch.nn import functional
 import fiar
 from fiar.gemm import kernel, tuning
 from fiar.quant import FP8Weight
+from fiar.runtime.linear_op import NORM_THEN_LINEAR
 from tests.gemm.problems import FORMATS, draw, error, in_fp64, make_weight, quantised, tolerance
 from tests.support.ranks import run_ranks
 
@@ -95,6 +96,28 @@ def check_compiled(ar, compiler):
             assert error(actual, expected.double()) <= tolerance(form, torch.bfloat16)
 
 
+def check_traced_graphs(ar):
+    def traced(gemm, gain, after, *token_counts):
+        graphs = []
+        call = torch.compile(
+            lambda x: ar.all_reduce_rmsnorm_linear(fiar.Gemm(x, *gemm[1:]), gain, after),
+            backend=lambda module, _: graphs.append(module.graph) or module,
+            fullgraph=True,
+            dynamic=True,
+        )
+        torch._dynamo.reset()
+        for tokens in token_counts:
+            call(gemm.x[:tokens].clone())
+        return [graph.find_nodes(op="call_function", target=NORM_THEN_LINEAR) for graph in graphs]
+
+    gemm, gain, after, _ = sublayer("block", torch.bfloat16, 7, ar.rank, ar.device)
+    assert len(traced(gemm, gain, after, 5, 7)) == 1, "each token count has its own graph"
+    gemm, gain, after, _ = sublayer("plain", torch.bfloat16, 7, ar.rank, ar.device)
+    for weight, is_constant in (gemm.weight, True), (gemm.weight.T.contiguous().T, False):
+        [[call]] = traced(fiar.Gemm(gemm.x, weight, constant=True), gain, after, 7)
+        assert call.args[-3] is is_constant
+
+
 def check_batch_invariance(group, device, backend):
     demands = [fiar.Demand(HIDDEN, 70)]
     with fiar.AllReduce(group, demands, device=device, backend=backend, batch_invariant=True) as ar:
@@ -137,6 +160,7 @@ def run_checks(group, device, backend):
             assert any(sent) == (ar.rank < ar.world_size - 1)
         if backend != "collective":
             check_compiled(ar, "aot_eager")
+            check_traced_graphs(ar)
     check_batch_invariance(group, device, backend)
     return residuals
 

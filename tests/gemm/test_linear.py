@@ -6,7 +6,7 @@ from torch.nn import functional
 
 import fiar
 from fiar.gemm.tiling import padded_tokens, tilings
-from fiar.quant import FP8Group, FP8Weight, Quantised
+from fiar.quant import FP8Group, FP8Static, FP8Weight, Quantised
 from tests.gemm.problems import FORMATS, draw, error, in_fp64, make_weight, quantised, tolerance
 
 each_device = pytest.mark.parametrize(
@@ -76,6 +76,9 @@ X8, WEIGHT8, ONE = X.to(torch.float8_e4m3fn), WEIGHT.to(torch.float8_e4m3fn), to
         ((X, FP8Weight(WEIGHT8, ONE.half())), "weight.scales has dtype"),
         ((X, FP8Weight(WEIGHT8, torch.ones(1, 2))), r"weight.scales .* \[2, 2\] for blocks"),
         ((X, FP8Weight(WEIGHT8, ONE, "fp8")), "weight.quantiser must be"),
+        ((X, FP8Weight(WEIGHT8, ONE, FP8Group(128, True, "packed"))), "weight.quantiser has"),
+        ((X, FP8Weight(WEIGHT8, ONE, FP8Group(96))), "no multiple of the quantiser's group"),
+        ((X, FP8Weight(WEIGHT8, ONE, FP8Static(0.5))), "scale must be a tensor of one float32"),
         ((Quantised(X8, ONE), WEIGHT), "weight must be a fiar.quant.FP8Weight"),
         ((Quantised(X8, torch.ones(2, 3)), FP8Weight(WEIGHT8, ONE)), "x.scales has shape"),
         ((Quantised(X8, ONE.int()), FP8Weight(WEIGHT8, ONE)), "x.scales has dtype"),

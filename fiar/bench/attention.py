@@ -170,7 +170,7 @@ def _outputs(wrappers: Sequence[Any], batch: int, device: str) -> list[torch.Ten
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser("python -m fiar.bench.attention", description=__doc__)
     parser.add_argument("what", choices=["dispatch", "plan"], help="plan needs a GPU")
-    parser.add_argument("--batch", type=int, nargs="+", default=_BATCHES, help="requests a plan")
+    parser.add_argument("--batch", type=int, nargs="+", default=_BATCHES, help="requests per plan")
     parser.add_argument("--repeats", type=int, default=500, help="samples behind each median")
     parser.add_argument("--json", action="store_true", help="print JSON and nothing else")
     options = parser.parse_args(argv)

@@ -25,7 +25,7 @@ def table(*headings):
     return [line.strip("| ").split(" | ") for line in body.splitlines()]
 
 
-def test_the_table_of_roles_gives_each_ones_rows_a_request():
+def test_the_table_of_roles_gives_each_ones_rows_per_request():
     shown = {
         role: eval(rows, {"K": 5})
         for roles, _, rows in table("`role`", "Pass")

@@ -18,7 +18,7 @@ def test_five_requests_with_five_draft_tokens(rules, capability, batch):
     assert Dispatcher(256, 5, rules=rules, capability=capability).dispatch(5, 30, 6) == batch
 
 
-def test_each_pass_has_its_own_rows_a_request():
+def test_each_pass_has_its_own_rows_per_request():
     lengths = {role: Dispatcher(8, 5, role=role).query_len for role in padding.ROLES}
     assert lengths == {
         "target": 6,

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling
+from torch.compiler import is_dynamo_compiling
 from torch.nn import Parameter
 
 from fiar.gemm import kernel
@@ -61,7 +61,7 @@ def linear(
 def multiply(operands: Operands, chain: Chain) -> Tensor:
     if _needs_torch(operands):
         return vendor_gemm(operands)
-    if is_compiling():
+    if is_dynamo_compiling():
         return _linear_op(*operands, chain.loads_early, chain.follows_call)
     tiling = choose(operands, chain)
     if tiling is None:
@@ -73,7 +73,7 @@ def multiply(operands: Operands, chain: Chain) -> Tensor:
 
 def tiling_for(operands: Operands, chain: Chain) -> Tiling | None:
     """That which `multiply` would use, or None if it would leave these to the vendor."""
-    return None if _needs_torch(operands) or is_compiling() else choose(operands, chain)
+    return None if _needs_torch(operands) or is_dynamo_compiling() else choose(operands, chain)
 
 
 def _needs_torch(operands: Operands) -> bool:
@@ -89,7 +89,7 @@ def _needs_torch(operands: Operands) -> bool:
 
 def _is_plain(tensor: Any) -> bool:
     """A subclass that intercepts no operator, as an engine's parameters are, holds its own data."""
-    if is_compiling() or type(tensor) in (Tensor, Parameter):
+    if type(tensor) in (Tensor, Parameter):
         return tensor.layout is torch.strided
     return type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
 

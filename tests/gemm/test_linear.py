@@ -1,10 +1,14 @@
 """fiar.linear gives torch's answer in every format, and refuses what does not fit."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 from torch.nn import functional
+from torch.testing._internal.two_tensor import TwoTensor
 
 import fiar
+from fiar.gemm import linear
 from fiar.gemm.tiling import padded_tokens, tilings
 from fiar.quant import FP8Group, FP8Static, FP8Weight, Quantised
 from tests.gemm.problems import FORMATS, draw, error, in_fp64, make_weight, quantised, tolerance
@@ -59,6 +63,21 @@ def test_gradients_flow_as_through_torch(device):
 
 X, WEIGHT = torch.ones(2, 256).bfloat16(), torch.ones(200, 256).bfloat16()
 X8, WEIGHT8, ONE = X.to(torch.float8_e4m3fn), WEIGHT.to(torch.float8_e4m3fn), torch.ones(1)
+
+
+def test_it_runs_while_another_thread_compiles(monkeypatch):
+    def backend(module, inputs):
+        with ThreadPoolExecutor() as pool:
+            assert pool.submit(fiar.linear, X, WEIGHT).result().eq(256).all()
+        return module
+
+    monkeypatch.setattr(linear, "_needs_torch", lambda operands: False)  # as on a GPU
+    torch.compile(lambda x: x + 1, backend=backend)(X)
+
+
+def test_a_wrapper_is_left_to_torch_when_compiled():
+    is_plain = torch.compile(lambda x: (x + 1, linear._is_plain(x)), backend="eager")
+    assert [is_plain(x)[1] for x in (X, TwoTensor(X, X))] == [True, False]
 
 
 @pytest.mark.parametrize(

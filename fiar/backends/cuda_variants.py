@@ -18,6 +18,7 @@ from fiar.kernels import loader
 from fiar.kernels.toolchain import find_cuda_home
 from fiar.patterns.operand import DTYPES, Shape
 from fiar.patterns.pattern import Pattern, example_pattern, half_names, pattern_names
+from fiar.patterns.plain import Input, Product
 
 
 def kernel_dtype(pattern: Pattern) -> torch.dtype:
@@ -37,14 +38,26 @@ def variant_of(
 
 
 def build_ahead(
-    world_size: int, capability: tuple[int, int], names: Collection[str], dtypes: Iterable[str]
+    world_size: int,
+    capability: tuple[int, int],
+    names: Collection[str],
+    dtypes: Iterable[str],
+    after_gemm: bool = False,
 ) -> list[Path]:
-    """The libraries of the patterns `names`, or of "all", and then the launcher's."""
+    """The libraries of the patterns `names`, or of "all", and then the launcher's.
+
+    With `after_gemm`, also their forms that only receive, since fiar's GEMM has sent the input.
+    """
     names = pattern_names() + half_names() if "all" in names else dict.fromkeys(names)
     variants = [
         _example_variant(name, getattr(torch, dtype), world_size, capability)
         for dtype in dict.fromkeys(dtypes)
         for name in names
+    ]
+    variants += [
+        variant._replace(functors=((Product.__name__, 1), *variant.functors[1:]))
+        for variant in variants
+        if after_gemm and variant.functors[0][0] == Input.__name__ and variant.dtype != "float32"
     ]
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
         launcher = pool.submit(loader.build_launcher)

@@ -3,8 +3,12 @@
 import pytest
 import torch
 
+from fiar.backends.cuda_variants import build_ahead, variant_of
 from fiar.gemm.kernel import Build
 from fiar.kernels import loader
+from fiar.patterns.operand import Shape
+from fiar.patterns.pattern import example_pattern
+from fiar.patterns.plain import Product
 
 FP8, SLOW = torch.float8_e4m3fn, pytest.mark.release
 
@@ -28,6 +32,18 @@ FP8, SLOW = torch.float8_e4m3fn, pytest.mark.release
 )
 def test_it_compiles(build):
     assert loader.load_cuda_library(build.compile()).fiar_gemm
+
+
+def variant_after_gemm(name):
+    pattern = example_pattern(name, Shape((1, 128), torch.bfloat16), torch.device("cpu"))
+    return variant_of(pattern._replace(prologue=Product(pattern.prologue.x, print)), 8, (9, 0))
+
+
+def test_the_call_that_follows_a_sending_gemm_is_built_ahead(monkeypatch):
+    monkeypatch.setattr(loader, "build_variant", lambda variant: variant)
+    monkeypatch.setattr(loader, "build_launcher", lambda: None)
+    built = build_ahead(8, (9, 0), ["all"], ["bfloat16"], after_gemm=True)
+    assert {variant_after_gemm(name) for name in ("sum", "norm", "fp8-group")} <= set(built)
 
 
 @SLOW

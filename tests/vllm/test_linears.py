@@ -12,7 +12,7 @@ from fiar.gemm.vendor import vendor_gemm
 from tests.vllm import calls
 from tests.vllm.calls import ON
 from tests.vllm.device import engine, models
-from tests.vllm.device.host import JobFailed
+from tests.vllm.device.host import JobFailed, folder, on_ranks
 from tests.vllm.test_engine import assert_same_logprobs
 from tests.vllm.test_quantised_engine import generate_in_fp8
 from tests.vllm_gpu import models as checkpoints
@@ -54,7 +54,7 @@ def in_mode(rank, mode, function):
         return function()
 
 
-def on_ranks(host, function, mode="auto"):
+def run_in_mode(host, function, mode="auto"):
     settings = {"hidden": 512, "tp": 2, "layers": 2, "load_format": "dummy"}
     env = ON | {"FIAR_BACKEND": "host"}
     return host.run(calls.run_on_ranks, settings, in_mode, mode, function, env=env)[0]
@@ -91,7 +91,7 @@ def warm_up_capture_and_serve():
 
 
 def test_warm_up_times_it_and_only_a_graph_runs_it_where_it_won(host):
-    warm_up, captured, served, kinds = on_ranks(host, warm_up_capture_and_serve)
+    warm_up, captured, served, kinds = run_in_mode(host, warm_up_capture_and_serve)
     assert (warm_up, captured, served) == (([4, 16], []), [4], ([], []))
     assert [(kind["layers"], kind["fiar_tokens"]) for kind in kinds] == [
         (2, [8] * (index == 2)) for index in range(4)
@@ -113,7 +113,7 @@ def serve_a_count_that_warm_up_missed():
 
 
 def test_always_times_nothing_while_serving(host):
-    assert on_ranks(host, serve_a_count_that_warm_up_missed, "always") == ([4], [4, 7])
+    assert run_in_mode(host, serve_a_count_that_warm_up_missed, "always") == ([4], [4, 7])
 
 
 def behind_a_call():
@@ -134,7 +134,35 @@ def behind_a_call():
 
 
 def test_a_layer_right_behind_a_call_is_timed_so(host):
-    assert on_ranks(host, behind_a_call) == (True, False)
+    assert run_in_mode(host, behind_a_call) == (True, False)
+
+
+def run_a_moe_layer():
+    from vllm import ModelRegistry
+    from vllm.engine.arg_utils import EngineArgs
+    from vllm.model_executor.models.qwen3_moe import Qwen3MoeForCausalLM
+
+    ModelRegistry.register_model("Qwen3MoeForCausalLM", Qwen3MoeForCausalLM)
+    moe = {"architectures": ["Qwen3MoeForCausalLM"], "model_type": "qwen3_moe", "num_experts": 4}
+    moe |= {"num_experts_per_tok": 2, "shared_expert_intermediate_size": 192}
+    model = models.qwen3(folder(), 512, **moe)
+    arguments = models.engine_arguments(model, 2, load_format="dummy")
+    config = EngineArgs(**arguments).create_engine_config()
+    return on_ranks(config, in_mode, "always", attention_and_shared_expert)[0]
+
+
+def attention_and_shared_expert():
+    _, launched = stand_in_for_the_kernel()
+    layer = load_model()
+    attention, expert = layer.self_attn, layer.mlp.shared_expert
+    for linear in attention.qkv_proj, attention.o_proj, expert.gate_up_proj, expert.down_proj:
+        linear(torch.randn(4, linear.weight.shape[1]).bfloat16())
+    return launched
+
+
+@pytest.mark.release
+def test_a_moe_models_attention_and_shared_experts_take_it(host):
+    assert host.run(run_a_moe_layer, env=ON | {"FIAR_BACKEND": "host"}) == [4] * 4
 
 
 def mode_and_key(more):
@@ -171,12 +199,12 @@ def generate(arguments, is_fp8=False):
 def test_a_compiled_engine_takes_it_in_every_layer_and_from_the_cache(host, form):
     drafter = None
     if form == "bf16":  # a layer each, where the others have two
-        folder, drafter = (models.qwen3(host.folder, width, weights=True) for width in (256, 512))
+        model, drafter = (models.qwen3(host.folder, width, weights=True) for width in (256, 512))
     else:
-        folder = Path(host.folder, f"gemm-{form}")
-        getattr(checkpoints, f"qwen3_{form}_fp8")(256).save(folder)
+        model = Path(host.folder, f"gemm-{form}")
+        getattr(checkpoints, f"qwen3_{form}_fp8")(256).save(model)
     arguments = models.engine_arguments(
-        str(folder), 2, drafter=drafter, max_tokens=128, max_num_seqs=1
+        str(model), 2, drafter=drafter, max_tokens=128, max_num_seqs=1
     )
     env = ON | {"FIAR_BACKEND": "host", "FIAR_GEMM": "always"}
     cold = host.run(generate, arguments, form != "bf16", env=env)

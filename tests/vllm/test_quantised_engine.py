@@ -19,14 +19,14 @@ def block_gemm(values, weight, scales, weight_scales, block, dtype):
     return (quant.FP8Group().dequantise(values, scales) @ (weight.float() * gains).T).to(dtype)
 
 
-def generate_in_fp8(arguments):
-    """With the FP8 layers that vLLM picks on an H100, on torch in place of their kernels."""
+def stand_in_for_fp8_layers():
+    """Those that vLLM picks on an H100, on torch, for as long as the result is kept."""
     from vllm.model_executor.kernels import linear
     from vllm.model_executor.layers.quantization import fp8, input_quant_fp8
     from vllm.model_executor.layers.quantization.utils import fp8_utils
     from vllm.platforms import PlatformEnum
 
-    _library = stand_in_for_vllms_kernels()
+    library = stand_in_for_vllms_kernels()
     for table, kernel in (
         (linear._POSSIBLE_FP8_BLOCK_KERNELS, linear.TritonFp8BlockLinearKernel),
         (linear._POSSIBLE_FP8_KERNELS, linear.ChannelWiseTorchFp8LinearKernel),
@@ -37,6 +37,11 @@ def generate_in_fp8(arguments):
     fp8_utils.w8a8_triton_block_scaled_mm = block_gemm
     type(fp8_utils.current_platform).is_cuda_alike = lambda _: torch.compiler.is_compiling()
     input_quant_fp8.QuantFP8.forward_oot = input_quant_fp8.QuantFP8.forward_cuda
+    return library
+
+
+def generate_in_fp8(arguments):
+    _library = stand_in_for_fp8_layers()
     return engine._generate(arguments, ["fiar_stats"])
 
 

@@ -46,6 +46,7 @@ class StandInPlatform(Platform):
     get_device_communicator_cls = answer(
         "vllm.distributed.device_communicators.cuda_communicator.CudaCommunicator"
     )
+    get_punica_wrapper = answer("vllm.lora.punica_wrapper.punica_cpu.PunicaWrapperCPU")
     get_device_name = answer("GB200 stand-in")
     get_device_total_memory = answer(8 << 30)
     get_current_memory_usage = answer(0)

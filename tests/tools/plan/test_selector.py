@@ -64,7 +64,12 @@ def test_the_selector_makes_the_plan_of_the_first_candidate(
             deployment.cutoff_bytes(), None, False, True, True, tunings,
         )  # fmt: skip
         context = BackendContext(
-            None, None, SimpleNamespace(size=4), [SimpleNamespace(gpu=True)], settings, None
+            None,
+            None,
+            SimpleNamespace(size=4),
+            [SimpleNamespace(gpu=True, machine="one")],
+            settings,
+            None,
         )
         first = (
             selector.Selector(context, SimpleNamespace(is_worth_timing=False, given_fallback=None))

@@ -66,7 +66,7 @@ class Build(NamedTuple):
 def takes(operands: Operands) -> bool:
     """Whether the kernel can multiply these as they are."""
     x, weight, bias, x_scales, _, dtype = operands
-    (n, k), dense = weight.shape, [each for each in (x, weight, bias) if each is not None]
+    (n, k), dense = weight.shape, [tensor for tensor in (x, weight, bias) if tensor is not None]
     if not (weight.is_cuda and 0 < operands.tokens <= MAX_TOKENS and dtype in _ELEMENTS):
         return False
     if operands.scales_chunks:
@@ -77,7 +77,7 @@ def takes(operands: Operands) -> bool:
         capability_of(weight.device)[0] in (9, 10)
         and 0 < min(n, k) <= max(n, k) <= _MAX_ELEMENTS
         and n % 8 == k * x.itemsize % VECTOR_BYTES == 0
-        and all(each.is_contiguous() and not each.is_neg() for each in dense)
+        and all(tensor.is_contiguous() and not tensor.is_neg() for tensor in dense)
         and x.data_ptr() % VECTOR_BYTES == weight.data_ptr() % VECTOR_BYTES == 0
     )
 

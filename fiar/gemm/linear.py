@@ -78,12 +78,12 @@ def tiling_for(operands: Operands, chain: Chain) -> Tiling | None:
 
 def _needs_torch(operands: Operands) -> bool:
     """Gradients, autocast and tensor subclasses all get torch's own treatment."""
-    tensors = [each for each in operands[:-1] if each is not None]
+    tensors = [tensor for tensor in operands[:-1] if tensor is not None]
     return (
         not operands.weight.is_cuda
         or torch.is_autocast_enabled("cuda")
-        or (torch.is_grad_enabled() and any(each.requires_grad for each in tensors))
-        or not all(_is_plain(each) for each in tensors)
+        or (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors))
+        or not all(_is_plain(tensor) for tensor in tensors)
     )
 
 

@@ -11,6 +11,7 @@ from fiar.gemm.linear import Gemm, multiply, tiling_for
 from fiar.gemm.operands import Operands, quantiser_for, read_operands, require_fit
 from fiar.gemm.tuning import Chain, Vendor
 from fiar.gemm.vendor import batch_invariant_gemm, vendor_gemm
+from fiar.patterns.operand import require_tensor
 from fiar.patterns.pattern import Pattern
 from fiar.patterns.plain import Input, Product
 from fiar.patterns.rmsnorm import RmsNorm
@@ -61,6 +62,9 @@ class Gemms:
         """
         quantiser = quantiser_for("linear_weight", weight)
         pattern = self.pattern(x, norm, quantiser, quantiser is None, vendor=vendors[0])
+        if require_tensor("norm_weight", norm.weight).shape != (hidden := pattern.shape.size[-1:]):
+            shape = list(norm.weight.shape)
+            raise UsageError(f"norm_weight has shape {shape}; it must be {list(hidden)}")
         require_fit("linear_weight", weight, bias, *pattern.shape, self._device)
         refuse_dtensor("linear_weight", weight)
         outputs = self._runner.look_up(pattern).signature.complete()

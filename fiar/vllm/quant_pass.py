@@ -133,7 +133,7 @@ def _add(graph: fx.Graph, function: Any, *args: Any) -> fx.Node:
 
 
 def _evaluate(function: Any, args: Any) -> Any:
-    values = fx.map_arg(args, lambda each: each.meta["val"])
+    values = fx.map_arg(args, lambda argument: argument.meta["val"])
     if function is operator.getitem:
         return function(*values)
     with values[0].fake_mode:

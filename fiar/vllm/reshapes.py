@@ -58,7 +58,7 @@ def _swap_with_source(graph: fx.Graph, outer: fx.Node) -> None:
 def _repeat_on(graph: fx.Graph, call: fx.Node, x: fx.Node) -> fx.Node:
     function: Any = call.target
     node = graph.call_function(function, (x, *call.args[1:]), call.kwargs)
-    args, kwargs = fx.map_arg((node.args, node.kwargs), lambda each: each.meta["val"])
+    args, kwargs = fx.map_arg((node.args, node.kwargs), lambda argument: argument.meta["val"])
     with x.meta["val"].fake_mode:
         node.meta["val"] = function(*args, **kwargs)
     return node

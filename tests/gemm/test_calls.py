@@ -64,6 +64,8 @@ def check_refusals_send_nothing(ar):
         "linear_weight has dtype": (gemm, gain, after.half()),
         "linear_weight.scales has shape": (gemm, gain, fp8),
         "weight has shape": (gemm._replace(weight=after), gain, after),
+        "norm_weight has shape": (gemm, gain[:8], after),
+        "norm_weight must be": (gemm.x.new_ones(2, HIDDEN), None, after),
         "residual has shape": (gemm, gain, after, gain),
         "x requires grad": (gemm._replace(x=gemm.x.clone().requires_grad_()), gain, after),
     }.items():
@@ -80,6 +82,14 @@ def check_moe(ar):
     normed, expected = ar.all_reduce_rmsnorm(experts, gain, residual)
     assert torch.equal(added, expected)
     assert error(y, in_fp64(normed, after)) <= tolerance("plain", y.dtype)
+
+
+def check_hyper_connection(ar):
+    gemm, _, _, residual = sublayer("plain", torch.bfloat16, 3, ar.rank, ar.device)
+    weights = draw(3, 4, device=ar.device), draw(3, 4, 4, device=ar.device)
+    mix = fiar.HyperConnection(torch.stack([residual] * 4, 1), *weights)
+    [expected] = ar.all_reduce_fused(fiar.linear(gemm.x, gemm.weight), mix)
+    assert error(ar.all_reduce_fused(gemm, mix)[0], expected.double()) < 0.02
 
 
 def check_compiled(ar, compiler):
@@ -155,6 +165,7 @@ def run_checks(group, device, backend):
         check_near_the_limit_of_fp16(ar)
         check_refusals_send_nothing(ar)
         check_moe(ar)
+        check_hyper_connection(ar)
         if device == "cuda":
             check_replays(ar)
             assert any(sent) == (ar.rank < ar.world_size - 1)

@@ -35,7 +35,7 @@ _OLDEST_CAPABILITY = (8, 0)  # bfloat16
     help="Such as nvfp4 or moe+norm, or all. sum and norm are always built.  [default: fp8]",
 )
 @click.option("--dtype", "dtypes", type=DTYPE, multiple=True, help="[default: all three]")
-@click.option("--gemm", is_flag=True, help="Also the GEMM: 24 libraries per 16-bit dtype.")
+@click.option("--gemm", is_flag=True, help="Also the GEMM, and the calls that follow it.")
 @json_option
 def command(
     tp: tuple[int, ...],
@@ -66,7 +66,7 @@ def command(
         from fiar.gemm.kernel import build_gemms
 
         names = ("sum", "norm", *(patterns or ("fp8",)))
-        libraries = build_ahead(world_size, (major, minor), names, dtypes or DTYPE_NAMES)
+        libraries = build_ahead(world_size, (major, minor), names, dtypes or DTYPE_NAMES, gemm)
         for dtype in (dtypes or DTYPE_NAMES) if gemm else ():
             libraries += build_gemms(world_size, (major, minor), dtype)
         paths = list(map(str, libraries))

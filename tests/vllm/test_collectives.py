@@ -1,5 +1,6 @@
 """The tensor-parallel group's gathers and reduce-scatters, and the counts of its collectives."""
 
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -20,7 +21,11 @@ def check_gather(gather, *shape, dim, dtype=torch.bfloat16):
 
 def check_scatter(*shape, dim):
     case, group = calls.Case(*shape), calls.tp_group()
-    assert torch.equal(group.reduce_scatter(case.x, dim), case.total.chunk(2, dim)[group.rank])
+    # vLLM 0.27 calls NCCL even where that is disabled, as on CPUs, so gloo stands in for it.
+    over_gloo = partial(torch.distributed.reduce_scatter_tensor, group=group.device_group)
+    with mock.patch.object(group.device_communicator.pynccl_comm, "reduce_scatter", over_gloo):
+        share = group.reduce_scatter(case.x, dim)
+    assert torch.equal(share, case.total.chunk(2, dim)[group.rank])
 
 
 def every_collective(rank):

@@ -1,5 +1,6 @@
 """The fallback, named `collective`: NCCL, gloo or the engine's own. It needs no workspace."""
 
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
@@ -19,6 +20,9 @@ Fallback = Callable[[torch.Tensor], torch.Tensor | None]
 
 _BARRIER_S = 1.5
 _WAIT_SLICE = timedelta(seconds=0.2)
+# If gloo's thread were the last to hold a work, it would take the GIL to free the tensors, and
+# that aborts an interpreter that has begun to exit.
+_last_gloo_work: deque[dist.Work] = deque(maxlen=1)
 
 
 class Collective:
@@ -111,6 +115,8 @@ class Collective:
     def _wait(self, work: dist.Work) -> None:
         """gloo tells only a failed rank's neighbours. The others must hear of the barrier, or
         they would wait on and be taken for absent. Short waits also let Ctrl-C through."""
+        if self._on_host:
+            _last_gloo_work.append(work)
         has_store = True
         while self._on_host and not work.is_completed():
             with suppress(RuntimeError):  # a real failure is raised again below

@@ -9,8 +9,8 @@ from fiar.errors import UsageError
 from fiar.gemm import kernel
 from fiar.gemm.linear import Gemm, multiply, tiling_for
 from fiar.gemm.operands import Operands, quantiser_for, read_operands, require_fit
-from fiar.gemm.tuning import Chain, Vendor
-from fiar.gemm.vendor import batch_invariant_gemm, vendor_gemm
+from fiar.gemm.tuning import Chain
+from fiar.gemm.vendor import batch_invariant_gemm
 from fiar.patterns.operand import require_tensor
 from fiar.patterns.pattern import Pattern
 from fiar.patterns.plain import Input, Product
@@ -27,7 +27,7 @@ class Gemms:
     def __init__(self, runner: Runner, device: torch.device, batch_invariant: bool) -> None:
         self._runner, self._device, self._batch_invariant = runner, device, batch_invariant
 
-    def pattern(self, x: Any, *steps: Any, vendor: Vendor = vendor_gemm) -> Pattern:
+    def pattern(self, x: Any, *steps: Any) -> Pattern:
         """As `Pattern.of`. A Gemm is multiplied now, unless it can be the call's sender."""
         if not isinstance(x, Gemm):
             return Pattern.of(x, *steps)
@@ -39,7 +39,7 @@ class Gemms:
             raise UsageError(
                 f"x is on device {operands.x.device}; this AllReduce is on {self._device}"
             )
-        chain = Chain(bool(x.constant), vendor=vendor, precedes_call=True)
+        chain = Chain(bool(x.constant), precedes_call=True)
         with torch.no_grad():
             if not self._batch_invariant and (tiling := tiling_for(operands, chain)):
                 like = torch.empty(operands.result_size, dtype=operands.dtype, device="meta")
@@ -49,19 +49,11 @@ class Gemms:
             return Pattern(Input(self._multiply(operands, chain)), *steps)
 
     def norm_then_linear(
-        self,
-        x: Any,
-        norm: RmsNorm,
-        weight: Any,
-        bias: Any,
-        vendors: tuple[Vendor, Vendor] = (vendor_gemm, vendor_gemm),
+        self, x: Any, norm: RmsNorm, weight: Any, bias: Any
     ) -> tuple[Tensor, Tensor]:
-        """Everything is checked before the call, so a refusal leaves nothing sent.
-
-        `vendors` are the GEMMs to beat, before the call and after it.
-        """
+        """Everything is checked before the call, so a refusal leaves nothing sent."""
         quantiser = quantiser_for("linear_weight", weight)
-        pattern = self.pattern(x, norm, quantiser, quantiser is None, vendor=vendors[0])
+        pattern = self.pattern(x, norm, quantiser, quantiser is None)
         if require_tensor("norm_weight", norm.weight).shape != (hidden := pattern.shape.size[-1:]):
             shape = list(norm.weight.shape)
             raise UsageError(f"norm_weight has shape {shape}; it must be {list(hidden)}")
@@ -71,7 +63,7 @@ class Gemms:
         operands = linear_operands(outputs, quantiser, weight, bias)
         # fiar's kernel lets the GEMM start only once all before that kernel has ended.
         overlaps = self._is_one_cuda_kernel(pattern)
-        chain = Chain(overlaps, overlaps, vendors[1])
+        chain = Chain(overlaps, overlaps)
         with torch.no_grad():
             is_own = not self._batch_invariant and tiling_for(operands, chain) is not None
         prefetch = None if is_own else operands.weight

@@ -13,6 +13,7 @@ from fiar.backends.streams import StreamOrder
 from fiar.capacity import Capacity, Launch, Layout, Plan, plan_workspace
 from fiar.distributed.store import StoreGroup
 from fiar.distributed.topology import RankTopology
+from fiar.errors import PeerError
 from fiar.patterns.operand import Operand
 from fiar.patterns.pattern import Pattern
 
@@ -107,6 +108,12 @@ class Backend(ABC):
 
     def announce(self, pattern: Pattern) -> None:  # noqa: B027
         """Comes before a call that is padded or not one launch, for backends that compare tags."""
+
+    def share_failure(self, failure: PeerError) -> None:  # noqa: B027
+        """Tells the other ranks of the fallback's `failure`, or raises one that they found first.
+
+        Without it, a rank that exits on one of the two would be blamed by those that see the other.
+        """
 
     def count_replay(self, calls: int) -> None:  # noqa: B027
         """Comes before a graph with these `calls` is replayed, for backends that count launches."""

@@ -9,7 +9,6 @@ import io
 import mmap
 import os
 import secrets
-from typing import NoReturn
 
 import torch
 
@@ -29,6 +28,7 @@ _OUTCOMES = {  # as in kernels/host_protocol.h
     1: "died, or closed its AllReduce",
     2: "did not join the call within {timeout_s:g} s",
     4: "was interrupted by a signal",
+    5: "did not answer; the gloo fallback failed on another rank",
 }
 _CALLS_DIFFER = 3
 
@@ -113,7 +113,7 @@ class HostBackend(Backend):
         def checked(*arguments: object) -> bool:
             outcome = run(*arguments)
             if outcome > 0:
-                self._raise(outcome)
+                raise self._failure(outcome)
             return outcome == 0
 
         return Kernel(checked, checked)
@@ -121,7 +121,7 @@ class HostBackend(Backend):
     def announce(self, pattern: Pattern) -> None:
         tag = Tag.of(pattern)
         if outcome := self._module.compare_tags(self._group, tag.tokens, tag.hidden, tag.form):
-            self._raise(outcome)
+            raise self._failure(outcome)
 
     def set_timeout(self, timeout_s: float) -> None:
         self._timeout_s = timeout_s
@@ -129,20 +129,25 @@ class HostBackend(Backend):
 
     def check(self, wait: bool) -> None:
         if outcome := self._module.verdict(self._group):
-            self._raise(outcome)
+            raise self._failure(outcome)
+
+    def share_failure(self, failure: PeerError) -> None:
+        first = self._failure(self._module.report_absent(self._group, failure.ranks))
+        if first.ranks != failure.ranks:
+            raise first
 
     def waited_s(self) -> list[float]:
         ranks = range(self.context.store_group.size)
         return [self._module.waited_ns(self._group, rank) / 1e9 for rank in ranks]
 
-    def _raise(self, outcome: int) -> NoReturn:
+    def _failure(self, outcome: int) -> PeerError:
         store_group = self.context.store_group
         ranks = [self._module.rank_status(self._group, rank) for rank in range(store_group.size)]
         if outcome == _CALLS_DIFFER:
-            raise different_call([Tag(*fields) for _, *fields in ranks])
+            return different_call([Tag(*fields) for _, *fields in ranks])
         blamed = [rank for rank, (is_blamed, *_) in enumerate(ranks) if is_blamed]
         what = _OUTCOMES[outcome].format(timeout_s=self._timeout_s)
-        raise PeerError(f"{name_ranks(blamed)} {what}", blamed)
+        return PeerError(f"{name_ranks(blamed)} {what}", blamed)
 
     def close(self) -> None:
         for resource in self._memory, self._file:

@@ -90,6 +90,10 @@ void set_timeout(int64_t group, double timeout_s) { group_at(group).set_timeout(
 
 int64_t verdict(int64_t group) { return group_at(group).verdict(); }
 
+int64_t report_absent(int64_t group, ffi::Array<int> ranks) {
+  return group_at(group).publish(kAbsent, {ranks.begin(), ranks.end()});
+}
+
 int64_t waited_ns(int64_t group, int peer) { return group_at(group).waited_ns[peer]; }
 
 // Whether the verdict names `rank`, and the tag of its last step.
@@ -110,5 +114,6 @@ TVM_FFI_DLL_EXPORT_TYPED_FUNC(compare_tags, fiar::compare_tags);
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(group_bytes, fiar::group_bytes);
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(set_timeout, fiar::set_timeout);
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(rank_status, fiar::rank_status);
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(report_absent, fiar::report_absent);
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(verdict, fiar::verdict);
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(waited_ns, fiar::waited_ns);

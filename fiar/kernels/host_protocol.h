@@ -18,6 +18,7 @@
 //
 // Failure. A rank holds a lock on its byte of the file, which the kernel drops when it dies. The
 // first rank to find a peer dead, late or at odds publishes the verdict, and all ranks adopt it.
+// So does one that finds a peer absent from the gloo fallback.
 #pragma once
 
 #include <fcntl.h>
@@ -39,7 +40,7 @@ constexpr int kMaxRanks = 256;
 constexpr size_t kHeaderBytes = 512;
 
 // Mirrored in backends/host.py.
-enum Outcome : uint32_t { kDone, kDead, kLate, kDifferent, kInterrupted, kBeingWritten };
+enum Outcome : uint32_t { kDone, kDead, kLate, kDifferent, kInterrupted, kAbsent, kBeingWritten };
 
 struct Shape {  // a step's tag, as in backends/tags.py
   uint64_t tokens, hidden, form;
@@ -101,6 +102,17 @@ class Group {
       verdict = header(0).verdict.load(std::memory_order_acquire);
     }
     return verdict == kBeingWritten ? kDead : Outcome(verdict);
+  }
+
+  // Returns the verdict that stands, which is an earlier one if there is any.
+  Outcome publish(Outcome outcome, const std::vector<int>& ranks) {
+    uint32_t none = kDone;
+    if (header(0).verdict.compare_exchange_strong(none, kBeingWritten)) {
+      for (const int peer : ranks) header(peer).blamed.store(1);
+      header(0).verdict.store(outcome);
+      wake_all();
+    }
+    return verdict();
   }
 
   // Moves on to the other buffer, which must hold this rank's input before meet_on().
@@ -204,16 +216,6 @@ class Group {
     if (complete(header(0).arrivals.load())) return kDone;
     if (!dead.empty()) return publish(kDead, dead);
     return overdue ? publish(kLate, late) : kDone;
-  }
-
-  Outcome publish(Outcome outcome, const std::vector<int>& ranks) {
-    uint32_t none = kDone;
-    if (header(0).verdict.compare_exchange_strong(none, kBeingWritten)) {
-      for (const int peer : ranks) header(peer).blamed.store(1);
-      header(0).verdict.store(outcome);
-      wake_all();
-    }
-    return verdict();
   }
 
   char* const memory_;

@@ -13,7 +13,7 @@ from fiar.backends.base import Backend, Kernel
 from fiar.backends.collective import Collective
 from fiar.backends.tags import Tag
 from fiar.capacity import Route
-from fiar.errors import UsageError
+from fiar.errors import PeerError, UsageError
 from fiar.patterns.halves import Shard, Shares
 from fiar.patterns.pattern import Pattern
 from fiar.patterns.plain import Input, Sum
@@ -81,9 +81,15 @@ class PreparedCall:
                 self.backend.check(wait=False)
                 if len(self.route.launches) != 1 or self._padding:
                     self.backend.announce(pattern)
-            if self.shape.tokens:
+            if not self.shape.tokens:
+                return
+            try:
                 self._carry_out(pattern, results)
-                _deliver(results, outputs)
+            except PeerError as failure:
+                if self.backend and self.kind == "collective":
+                    self.backend.share_failure(failure)
+                raise
+            _deliver(results, outputs)
 
     def launch(self, *arguments: Any) -> None:
         """The one kernel, on arguments that the signature has found dense."""

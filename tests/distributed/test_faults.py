@@ -11,6 +11,7 @@ import pytest
 import torch
 
 import fiar
+from fiar.backends.collective import Collective
 from tests.distributed import jobs
 from tests.support.ranks import NO_RESULT, run_ranks
 
@@ -79,6 +80,31 @@ def test_a_killed_rank_is_named_within_2_s_whatever_the_timeout(
         assert ranks == [victim]
         assert message.startswith(f"rank {victim} ")
         assert waited_s < 2
+
+
+def exit_before_the_other_looks(group, first):
+    """Rank 1 dies in a gloo call that rank 0 is in and rank 2 has already finished."""
+    with create(group) as ar:
+        pids = ar.all_gather(torch.tensor([os.getpid()])).tolist()
+    real_sum = Collective.sum
+
+    def interrupted_sum(self, x):
+        if ar.rank == 1:
+            os.kill(os.getpid(), signal.SIGKILL)
+        if ar.rank != first:
+            jobs.wait_until(lambda: not jobs.is_running(pids[first]), 30)
+        return x * 3 if ar.rank == 2 else real_sum(self, x)
+
+    with create(group, cutoff_bytes=1024) as ar, pytest.raises(fiar.PeerError) as failure:
+        Collective.sum = interrupted_sum
+        call(ar, TWOSHOT)
+        call(ar, TWOSHOT)
+    return failure.value.ranks
+
+
+@pytest.mark.parametrize("first", [0, 2], ids=["from gloo", "from the kernel"])
+def test_a_survivor_that_exits_on_the_error_is_not_blamed_for_it(first):
+    assert run_ranks(3, exit_before_the_other_looks, first, lost=[1]) == [[1], NO_RESULT, [1]]
 
 
 @pytest.mark.parametrize(("victims", "tokens"), [([0], ONESHOT), ([2], TWOSHOT)])

@@ -5,20 +5,20 @@ would break a capture that is under way, so it is left to the next `collect`, an
 """
 
 import ctypes
-import functools
 import threading
 import time
 from collections.abc import Callable
-from ctypes import byref, c_void_p
+from ctypes import c_void_p
 from dataclasses import dataclass, field
 from typing import Any
 
-from fiar.errors import FiarError
+from fiar.distributed.fabric import call_driver
 
 _NO_DESTRUCTOR_SYNC = _MOVE_REFERENCE = 1  # the driver's flags
 _DESTRUCTOR_DELAY_S = 0.02  # the driver runs destructors on a thread of its own
 _LIBC = ctypes.CDLL(None)
 _LIBC.malloc.restype = c_void_p
+_SEM_POST = ctypes.cast(_LIBC.sem_post, c_void_p).value
 _SEMAPHORE_BYTES = 64  # sem_t takes 32
 
 
@@ -48,11 +48,11 @@ def retain(owner: object, stream_handle: int) -> None:
         if owner not in _graphs_of:
             _graphs_of[owner] = _Graphs(c_void_p(_LIBC.malloc(_SEMAPHORE_BYTES)))
             _LIBC.sem_init(_graphs_of[owner].destroyed, 0, 0)
-        graphs, token = _graphs_of[owner], c_void_p()
+        graphs = _graphs_of[owner]
         if number not in graphs.captures:
-            destructor = graphs.destroyed, _LIBC.sem_post
-            _call("cuUserObjectCreate", byref(token), *destructor, 1, _NO_DESTRUCTOR_SYNC)
-            _call("cuGraphRetainUserObject", graph, token, 1, _MOVE_REFERENCE)
+            destructor = graphs.destroyed.value, _SEM_POST
+            token = call_driver("cuUserObjectCreate", *destructor, 1, _NO_DESTRUCTOR_SYNC)
+            call_driver("cuGraphRetainUserObject", graph, token, 1, _MOVE_REFERENCE)
             graphs.captures.add(number)
             graphs.alive += 1
 
@@ -81,18 +81,6 @@ def collect() -> None:
                 graphs.free()
 
 
-def _capture(stream_handle: int) -> tuple[int, c_void_p]:
-    status, number, graph = ctypes.c_int(), ctypes.c_uint64(), c_void_p()
-    results = byref(status), byref(number), byref(graph), None, None
-    _call("cuStreamGetCaptureInfo_v2", c_void_p(stream_handle), *results)
-    return number.value if status.value else 0, graph
-
-
-def _call(name: str, *arguments: Any) -> None:
-    if code := getattr(_driver(), name)(*arguments):
-        raise FiarError(f"{name} failed with CUDA error {code}")
-
-
-@functools.cache
-def _driver() -> ctypes.CDLL:
-    return ctypes.CDLL("libcuda.so.1")
+def _capture(stream_handle: int) -> tuple[int, Any]:
+    status, number, graph, *_ = call_driver("cuStreamGetCaptureInfo", stream_handle)
+    return int(number) if status else 0, graph

@@ -34,11 +34,11 @@ def why_peer_stores_fail(
     with ExitStack() as releases:
         inbox, handle, sent_to = None, None, []
         with suppress(SetupError):
-            inbox = _call("cuMemAlloc", words.nbytes)
+            inbox = call_driver("cuMemAlloc", words.nbytes)
             releases.callback(cuda.cuMemFree, inbox)
-            _call("cuMemsetD32", inbox, 0, store_group.size)
-            _call("cuCtxSynchronize")
-            exported = _call("cuIpcGetMemHandle", inbox)
+            call_driver("cuMemsetD32", inbox, 0, store_group.size)
+            call_driver("cuCtxSynchronize")
+            exported = call_driver("cuIpcGetMemHandle", inbox)
             handle = ctypes.string_at(exported.getPtr(), cuda.CU_IPC_HANDLE_SIZE)
         for peer, theirs in enumerate(store_group.all_gather(handle, _PURPOSE)):
             if theirs and peer != store_group.rank and topologies[peer].machine == own.machine:
@@ -47,7 +47,7 @@ def why_peer_stores_fail(
                     sent_to.append(peer)
         sent = store_group.all_gather(sent_to, _PURPOSE)
         if handle:
-            _call("cuMemcpyDtoH", words, inbox, words.nbytes)
+            call_driver("cuMemcpyDtoH", words, inbox, words.nbytes)
     lost = [
         rank for rank, peers in enumerate(sent) if store_group.rank in peers and not words[rank]
     ]
@@ -65,10 +65,10 @@ def _store_word(raw_handle: bytes, index: int) -> None:
     handle = cuda.CUipcMemHandle()
     ctypes.memmove(handle.getPtr(), raw_handle, len(raw_handle))
     flags = cuda.CUipcMem_flags.CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS
-    address = _call("cuIpcOpenMemHandle", handle, flags)
+    address = call_driver("cuIpcOpenMemHandle", handle, flags)
     try:
-        _call("cuMemsetD32", int(address) + index * _WORD_BYTES, 1, 1)
-        _call("cuCtxSynchronize")
+        call_driver("cuMemsetD32", int(address) + index * _WORD_BYTES, 1, 1)
+        call_driver("cuCtxSynchronize")
     finally:
         cuda.cuIpcCloseMemHandle(address)
 
@@ -114,20 +114,23 @@ def _export(device_index: int, releases: ExitStack) -> bytes:
     properties.location.type = cuda.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
     properties.location.id = device_index
     minimum = cuda.CUmemAllocationGranularity_flags.CU_MEM_ALLOC_GRANULARITY_MINIMUM
-    size_bytes = _call("cuMemGetAllocationGranularity", properties, minimum)
-    memory = _call("cuMemCreate", size_bytes, properties, 0)
+    size_bytes = call_driver("cuMemGetAllocationGranularity", properties, minimum)
+    memory = call_driver("cuMemCreate", size_bytes, properties, 0)
     releases.callback(cuda.cuMemRelease, memory)
-    handle = _call("cuMemExportToShareableHandle", memory, _FABRIC, 0).data
+    handle = call_driver("cuMemExportToShareableHandle", memory, _FABRIC, 0).data
     _import(handle, releases)
     return handle
 
 
 def _import(handle: bytes, releases: ExitStack) -> None:
-    releases.callback(cuda.cuMemRelease, _call("cuMemImportFromShareableHandle", handle, _FABRIC))
+    releases.callback(
+        cuda.cuMemRelease, call_driver("cuMemImportFromShareableHandle", handle, _FABRIC)
+    )
 
 
-def _call(name: str, *arguments: Any) -> Any:
+def call_driver(name: str, *arguments: Any) -> Any:
+    """What that function of cuda-bindings gives besides its status: one value, or a list."""
     status, *results = getattr(cuda, name)(*arguments)
     if status:
         raise SetupError(f"{name} returned {int(status)}")
-    return results[0] if results else None
+    return results[0] if len(results) == 1 else results

@@ -113,9 +113,7 @@ def _own_gemms_alone(layers: Layers, outputs: list[Any], index: int) -> None:
     def own(operands: Operands, chain: Chain) -> Tensor:
         if not (timing := tuning.measure(operands, chain)):
             return chain.vendor(operands)
-        out = operands.x.new_empty(operands.result_size, dtype=operands.dtype)
-        kernel.launch(operands, timing.tiling, True, out)
-        return out
+        return kernel.product(operands, timing.tiling, loads_early=True)
 
     before, _, (first, second) = layers.sublayers[index]
     own(before, Chain(True, False, first, True))

@@ -2,11 +2,11 @@
 
 import ctypes
 import functools
+import itertools
 import os
 import struct
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from itertools import product
 from pathlib import Path
 from typing import NamedTuple
 
@@ -21,6 +21,7 @@ from fiar.quant import FP8
 
 _ELEMENTS = {torch.bfloat16: "__nv_bfloat16", torch.float16: "__half", FP8: "__nv_fp8_e4m3"}
 _PROBLEM = struct.Struct("9i 5i P Pii Pii")  # in gemm.cuh
+_BUCKETS = {padded_tokens(tokens) for tokens in range(1, MAX_TOKENS + 1)}
 _MAX_ELEMENTS = 1 << 24  # of n and of k, so that the kernel's indices fit in 32 bits
 
 
@@ -102,6 +103,13 @@ def launch(operands: Operands, tiling: Tiling, loads_early: bool, to: Tensor | D
         _check(library.fiar_gemm(problem, *pointers, epilogue, tiling.uses_wgmma, _stream(weight)))
 
 
+def product(operands: Operands, tiling: Tiling, loads_early: bool) -> Tensor:
+    """As `launch`, into a new tensor."""
+    out = operands.x.new_empty(operands.result_size, dtype=operands.dtype)
+    launch(operands, tiling, loads_early, out)
+    return out
+
+
 def sender(operands: Operands, tiling: Tiling, loads_early: bool) -> Callable[..., None]:
     """Launches it as the send half of a call, given the fields of a Destination."""
     return lambda *to: launch(operands, tiling, loads_early, Destination(*to))
@@ -120,7 +128,7 @@ def compile_all_buckets(operands: Operands) -> None:
 @functools.cache
 def _compile_all_buckets(build: Build) -> None:
     with ThreadPoolExecutor() as pool:  # a failure is reported when that kernel is loaded
-        for tokens in {padded_tokens(tokens) for tokens in range(1, MAX_TOKENS + 1)}:
+        for tokens in _BUCKETS:
             pool.submit(build._replace(tokens=tokens).compile)
 
 
@@ -130,10 +138,11 @@ def build_gemms(world_size: int, capability: tuple[int, int], name: str) -> list
     if capability[0] not in (9, 10) or dtype not in _ELEMENTS:
         return []
     formats = (dtype, False), (FP8, False), (FP8, True)
-    buckets = {padded_tokens(tokens) for tokens in range(1, MAX_TOKENS + 1)}
     builds = [
         Build(capability, element, dtype, scales_chunks, tokens, ranks)
-        for (element, scales_chunks), tokens, ranks in product(formats, buckets, (0, world_size))
+        for (element, scales_chunks), tokens, ranks in itertools.product(
+            formats, _BUCKETS, (0, world_size)
+        )
     ]
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
         return list(pool.map(Build.compile, builds))

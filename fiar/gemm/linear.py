@@ -64,11 +64,7 @@ def multiply(operands: Operands, chain: Chain) -> Tensor:
     if is_dynamo_compiling():
         return _linear_op(*operands, chain.loads_early, chain.follows_call)
     tiling = choose(operands, chain)
-    if tiling is None:
-        return chain.vendor(operands)
-    out = operands.x.new_empty(operands.result_size, dtype=operands.dtype)
-    kernel.launch(operands, tiling, chain.loads_early, out)
-    return out
+    return kernel.product(operands, tiling, chain.loads_early) if tiling else chain.vendor(operands)
 
 
 def tiling_for(operands: Operands, chain: Chain) -> Tiling | None:

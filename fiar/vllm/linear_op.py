@@ -84,9 +84,7 @@ def _run(name: str, x: Tensor, *others: Any) -> Tensor:
         chain = tuning.Chain(True, follows_call, _StockGemm(name), kind.precedes_call)
         if (tiling := _choose(kind, operands, chain)) and may_launch:
             kind.buckets.add(padded_tokens(operands.tokens))
-            out = x.new_empty(operands.result_size, dtype=operands.dtype)
-            kernel.launch(operands, tiling, chain.loads_early, out)
-            return out
+            return kernel.product(operands, tiling, chain.loads_early)
     return kind.stock(x, *others)
 
 

@@ -1,10 +1,5 @@
 """The GEMM kernel in every tiling, alone and as the sender among ranks that wait for each other."""
 
-import os
-import shutil
-import subprocess
-import sys
-
 import pytest
 import torch
 
@@ -14,11 +9,11 @@ from fiar.bench.workspaces import bind_call
 from fiar.gemm import kernel, tuning
 from fiar.gemm.operands import read_operands
 from fiar.gemm.tiling import tilings
-from fiar.kernels.toolchain import find_cuda_home
 from fiar.patterns.pattern import Pattern
 from fiar.patterns.plain import Input, Product
 from fiar.patterns.rmsnorm import RmsNorm
 from tests.gemm.problems import FORMATS, draw, error, in_fp64, make_weight, quantised, tolerance
+from tests.gpu.memcheck import assert_memcheck_passes
 from tests.gpu.streams import is_clean, local_ranks, rank_streams
 
 pytestmark = pytest.mark.gpu
@@ -240,11 +235,4 @@ def launch_odd_shapes():
 
 
 def test_memcheck_finds_nothing():
-    tool = shutil.which("compute-sanitizer") or find_cuda_home() / "bin/compute-sanitizer"
-    options = ["--tool=memcheck", "--error-exitcode=1", "--kernel-name=kns=gemm_kernel"]
-    program = f"import {__name__} as test; test.launch_odd_shapes()"
-    env = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
-    command = [tool, *options, sys.executable, "-c", program]
-    done = subprocess.run(command, env=env, capture_output=True, text=True, check=False)
-    assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-3000:]
-    assert "ERROR SUMMARY: 0 errors" in done.stdout
+    assert_memcheck_passes(launch_odd_shapes, "gemm_kernel")

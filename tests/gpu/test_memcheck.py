@@ -1,20 +1,16 @@
 """compute-sanitizer runs kernels one at a time, so each gets its peers' data beforehand."""
 
 import itertools
-import os
-import shutil
-import subprocess
-import sys
 
 import pytest
 import torch
 
 from fiar.bench.cases import PatternCase
 from fiar.bench.workspaces import FiarSolo
-from fiar.kernels.toolchain import find_cuda_home
 from fiar.patterns.operand import Shape
 from fiar.patterns.pattern import pattern_names
 from fiar.runtime.signature import Signature
+from tests.gpu.memcheck import assert_memcheck_passes
 from tests.gpu.streams import local_ranks, run
 from tests.gpu.test_halves_kernels import GatherStep, ScatterStep
 from tests.support.reference import Problem
@@ -48,12 +44,4 @@ def launch_every_variant():
 
 
 def test_memcheck_finds_nothing():
-    tool = shutil.which("compute-sanitizer") or find_cuda_home() / "bin/compute-sanitizer"
-    options = ["--tool=memcheck", "--error-exitcode=1", "--kernel-name=kns=all_reduce_kernel"]
-    program = f"import {__name__} as test; test.launch_every_variant()"
-    # Without the caching allocator, each tensor ends where its allocation does.
-    env = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
-    command = [tool, *options, sys.executable, "-c", program]
-    done = subprocess.run(command, env=env, capture_output=True, text=True, check=False)
-    assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-3000:]
-    assert "ERROR SUMMARY: 0 errors" in done.stdout
+    assert_memcheck_passes(launch_every_variant, "all_reduce_kernel")

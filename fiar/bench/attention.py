@@ -2,12 +2,11 @@
 
 import argparse
 import functools
-import itertools
-import json
 import statistics
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -15,8 +14,10 @@ import torch
 from fiar.attention import Dispatcher, guard_staging
 from fiar.attention.padding import RULES
 from fiar.attention.wrappers import wrapper_classes
+from fiar.bench.harness import Candidate, interleave
 from fiar.capacity.units import MIB
 from fiar.errors import FiarError
+from fiar.output import print_json, print_table
 
 _BATCHES = (4, 32, 256, 2048, 8192)
 _MAX_BATCH, _MAX_REPEATS = 16384, 100_000
@@ -126,20 +127,22 @@ def _time_ns(plan: Plan) -> int:
     return time.perf_counter_ns() - start_ns
 
 
-def _sample_us(plans: dict[str, Plan], repeats: int, busy_us: float = 0) -> dict[str, list[float]]:
-    """The implementations take turns, in every order, so that drift falls on all alike.
+@dataclass
+class _TimedPlan(Candidate):
+    plan: Plan
+    busy_us: float  # the length of a kernel that is running meanwhile
 
-    With `busy_us`, each plan is made while a kernel of that length is running.
-    """
-    samples_ns: dict[str, list[int]] = {name: [] for name in plans}
-    orders = itertools.cycle(itertools.permutations(plans))
-    for order in itertools.islice(orders, _WARM_UP_PLANS + repeats):
-        for name in order:
-            torch.cuda.synchronize()
-            if busy_us:
-                torch.cuda._sleep(int(busy_us * _CYCLES_PER_US))
-            samples_ns[name].append(_time_ns(plans[name]))
-    return {name: [ns / 1e3 for ns in samples_ns[name][_WARM_UP_PLANS:]] for name in plans}
+    def time_us(self) -> float:
+        torch.cuda.synchronize()
+        if self.busy_us:
+            torch.cuda._sleep(int(self.busy_us * _CYCLES_PER_US))
+        return _time_ns(self.plan) / 1e3
+
+
+def _sample_us(plans: dict[str, Plan], repeats: int, busy_us: float = 0) -> dict[str, list[float]]:
+    candidates = [_TimedPlan(plan, busy_us) for plan in plans.values()]
+    times_us = interleave(candidates, _WARM_UP_PLANS + repeats)
+    return {name: times[_WARM_UP_PLANS:] for name, times in zip(plans, times_us, strict=True)}
 
 
 def _ratio(
@@ -185,18 +188,16 @@ def main(argv: Sequence[str] | None = None) -> int:
             report = {"rows": measure_dispatch(options.repeats)}
     except FiarError as error:
         parser.error(str(error))
-    print(json.dumps(report, indent=2) if options.json else _as_table(report))
+    (print_json if options.json else _print_report)(report)
     return int(any(row.get("wrong") for row in report["rows"]))
 
 
-def _as_table(report: dict[str, Any]) -> str:
-    """Only data lines lack a leading '#'."""
-    columns = list(report["rows"][0])
-    cells = [columns, *([str(row[column]) for column in columns] for row in report["rows"])]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    header, *data = ("  ".join(map(str.rjust, line, widths)) for line in cells)
-    notes = [f"# {name}: {value}" for name, value in report.items() if name != "rows"]
-    return "\n".join([*notes, f"# {header}", *(f"  {line}" for line in data)])
+def _print_report(report: dict[str, Any]) -> None:
+    for name, value in report.items():
+        if name != "rows":
+            print(f"# {name}: {value}")
+    rows = report["rows"]
+    print_table(list(rows[0]), [list(row.values()) for row in rows], commented=True)
 
 
 if __name__ == "__main__":

@@ -25,7 +25,7 @@ _STDERR = 2
 def watched(socket_path: str, wake_s: float, kill_s: float, kill_message: str) -> Iterator[None]:
     """From `wake_s` on, a wait on this process's datagram socket gets an empty message.
 
-    If Python cannot run at `kill_s`, `kill_message` go to stderr and the process is killed.
+    If Python cannot run at `kill_s`, `kill_message` goes to stderr and the process is killed.
     """
     watchdog = _start(os.getpid(), socket_path, wake_s, kill_s + _KILL_GRACE_S, kill_message)
     if watchdog is None:

@@ -125,8 +125,8 @@ def why_unsupported(ar: AllReduce, tensor: Tensor) -> str | None:
         return f"on {tensor.device}"
     if tensor.dtype not in DTYPES:
         return f"dtype {tensor.dtype}"
-    # A symbolic width is not compared, since that would add a guard.
-    if tensor.ndim == 0 or (isinstance(width := tensor.shape[-1], int) and width == 0):
+    # A symbolic hidden size is not compared, since that would add a guard.
+    if tensor.ndim == 0 or (isinstance(hidden := tensor.shape[-1], int) and hidden == 0):
         return "no rows"
     return None
 

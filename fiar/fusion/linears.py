@@ -83,7 +83,7 @@ def _linear_after(normed: Node) -> tuple[Linear, list[Node]] | None:
         path += path[-1].users
         if not is_call(path[-1], *RESHAPES):
             linear = _read_linear(path[-1])
-            fits = linear and linear.x is path[-2] and _have_one_width(linear.x, normed)
+            fits = linear and linear.x is path[-2] and _same_last_size(linear.x, normed)
             return (linear, path) if linear and fits else None
     return None
 
@@ -95,7 +95,7 @@ def _linear_before(x: Any) -> tuple[Linear, list[Node]] | None:
     linear = _read_linear(path[-1])
     readers = [user for node in path for user in node.users if not is_call(user, aten.sym_size.int)]
     is_private = len(readers) == len(path)
-    return (linear, path) if linear and is_private and _have_one_width(linear.node, x) else None
+    return (linear, path) if linear and is_private and _same_last_size(linear.node, x) else None
 
 
 def _read_linear(node: Node) -> Linear | None:
@@ -113,7 +113,7 @@ def _read_linear(node: Node) -> Linear | None:
     return Linear(node, x, weight, bias) if fits and value(node).is_contiguous() else None
 
 
-def _have_one_width(first: Node, second: Node) -> bool:
+def _same_last_size(first: Node, second: Node) -> bool:
     return has_shape(first, (*value(first).shape[:-1], value(second).shape[-1]))
 
 

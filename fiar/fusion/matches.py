@@ -124,7 +124,7 @@ def _require_same_precision(match: Match) -> None:
 
 def _require_usable_operands(match: Match) -> None:
     total, norm = value(match.path[0]), match.norm
-    # A rank that did not fuse the call sends rows of the sum's width.
+    # A rank that did not fuse the call sends rows of the sum's hidden size.
     if not statically_known_true(value(norm.result).shape[-1] == total.shape[-1]):
         raise Unfusable("the norm's rows are not as wide as the sum's", norm.result)
     for node in match.new_residual, norm.result:

@@ -110,7 +110,7 @@ def _take_mean(chain: _Chain, shape: torch.Size) -> None:
     if chain.last.args[1:] not in (([-1], True), ([len(shape) - 1], True)):
         raise Unfusable("the norm's mean is not over the last axis, with keepdim", chain.last)
     if chain.last.target is _TOTAL and not chain.take_with(_DIVIDE, shape[-1]):
-        raise chain.stuck("a division by the row's width")
+        raise chain.stuck("a division by the hidden size")
 
 
 def _take_eps(chain: _Chain) -> float | Node:

@@ -13,7 +13,7 @@ from fiar.capacity.route import COLLECTIVE
 from fiar.patterns.pattern import pattern_names
 from fiar.runtime.halves import HALVES
 
-# The patterns that are timed. Any other goes by the norm's ranking, less the collective, whose
+# The patterns that are timed. Any other goes by the norm's ranking, less the fallback, whose
 # steps for it run in torch and are slow, unless the caller has kernels of its own for them.
 TIMED_PATTERNS = ("norm", "sum")
 # A candidate goes before one that is earlier in the order only if it is this many times faster.
@@ -25,7 +25,7 @@ Times = Mapping[tuple[str, int], float]
 
 class Band(NamedTuple):
     up_to_bytes: int
-    ranking: tuple[str, ...]  # best first, with the collective among them
+    ranking: tuple[str, ...]  # best first, with the fallback among them
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class RoutingTable:
         unfit: Collection[str] = (),
         fuses: Callable[[str], bool] = lambda _: True,
     ) -> str:
-        """The best backend that fuses the call, else the best for its sum, else the collective.
+        """The best backend that fuses the call, else the best for its sum, else the fallback.
 
         The workspaces of `unfit` cannot take it. `fuses` knows more of it than its pattern's name.
         """
@@ -63,7 +63,7 @@ class RoutingTable:
         steps = self._routes_of(pattern)
         if steps and size_bytes > steps[-1][0]:
             return f"past the cutoff of {format_bytes(steps[-1][0])}"
-        return f"the {self.source} found the collective faster at this size"
+        return f"the {self.source} found the collective faster at this size"  # a metric's label
 
     def routes(self) -> dict[str, list[tuple[int, str]]]:
         """For each pattern, (up to so many bytes of input, the backend), smallest first."""

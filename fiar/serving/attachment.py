@@ -74,7 +74,7 @@ class Attachment:
         if allreduce.backend == "collective" and not is_named:
             source = allreduce.routing_table.source
             allreduce.close()
-            self.disable(passed_over or f"the {source} found the plain collective fastest")
+            self.disable(passed_over or f"the {source} found the fallback fastest")
             return
         self.workspace = WorkspaceProxy(allreduce, unfused, self.engine.name.lower())
         if passed_over:

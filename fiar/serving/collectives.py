@@ -60,12 +60,12 @@ def count_left(live: WorkspaceProxy, name: str, x: Tensor | Sequence[Tensor]) ->
     live.traffic.add(CallKind(0, name, live.engine, ""), size_bytes)
 
 
-def _takes(live: WorkspaceProxy, collective: str, x: Tensor, rows: int, width: int) -> bool:
+def _takes(live: WorkspaceProxy, collective: str, x: Tensor, rows: int, hidden: int) -> bool:
     if half_name(collective, rows) not in live.allreduce.routing_table.bands:
         return False
     # Only whole vectors are timed. Other rows take slower paths in the kernels.
-    is_like_the_timed = x.numel() and width * x.itemsize % VECTOR_BYTES == 0
+    is_like_the_timed = x.numel() and hidden * x.itemsize % VECTOR_BYTES == 0
     needs_grad = x.requires_grad and torch.is_grad_enabled()
     if not is_like_the_timed or needs_grad or x.device != live.allreduce.device:
         return False
-    return 0 < len(live.route(rows, width, x.dtype, collective).launches) <= MAX_CHUNKS
+    return 0 < len(live.route(rows, hidden, x.dtype, collective).launches) <= MAX_CHUNKS

@@ -10,7 +10,7 @@ from typing import Protocol
 from fiar.attention.padding import Dispatcher
 from fiar.capacity import DEFAULT_CUTOFF_BYTES, Demand, element_bytes
 from fiar.capacity.units import MIB
-from fiar.serving.widths import ModelWidths
+from fiar.serving.hidden_sizes import HiddenSizes
 
 # The largest input at which fiar's fused kernel is measured, and still ahead of FlashInfer's.
 WIDE_FUSION_BYTES = 32 * MIB
@@ -92,16 +92,16 @@ class Deployment:
     """A vLLM server, as far as its all-reduces go.
 
     `dtype` is the target's, which a drafter runs in too. `drafter` is None without speculation,
-    and for a drafter that is not tensor-parallel; one in the target's file has the target's widths.
+    and for a drafter that is not tensor-parallel; one in the target's file has the target's sizes.
     """
 
     tp: int
     dtype: str
-    target: ModelWidths
+    target: HiddenSizes
     limits: SizeLimits
     max_num_seqs: int
     max_num_batched_tokens: int
-    drafter: ModelWidths | None = None
+    drafter: HiddenSizes | None = None
     method: str | None = None
     num_speculative_tokens: int = 0
     graphs: GraphSettings = GraphSettings()
@@ -109,7 +109,7 @@ class Deployment:
     batch_invariant: bool = False  # VLLM_BATCH_INVARIANT
 
     @property
-    def active_drafter(self) -> ModelWidths | None:
+    def active_drafter(self) -> HiddenSizes | None:
         """The drafter, if it all-reduces."""
         idle = not self.num_speculative_tokens or self.method in METHODS_WITHOUT_ALL_REDUCE
         return None if idle else self.drafter
@@ -137,11 +137,11 @@ class Deployment:
         return min(tokens, self.max_num_batched_tokens) or None
 
     def hand_written_token_bound(self, hidden: int) -> int:
-        """The most tokens that a model's own code may fuse at this width."""
+        """The most tokens that a model's own code may fuse at this hidden size."""
         size_bytes = self.limits.helper_bytes or 0
-        # Not at a latent width: there Kimi K3 keeps this many rows of zeros in every layer.
-        widths = [model.hidden for model in (self.target, self.active_drafter) if model]
-        is_widened = bool(size_bytes) and self.widens_fusion and hidden in widths
+        # Not at a latent size: there Kimi K3 keeps this many rows of zeros in every layer.
+        sizes = [model.hidden for model in (self.target, self.active_drafter) if model]
+        is_widened = bool(size_bytes) and self.widens_fusion and hidden in sizes
         if self.batch_invariant:  # every batch or none
             return self.max_num_batched_tokens if is_widened else 0
         if is_widened:
@@ -175,7 +175,7 @@ class Deployment:
         return max(size_bytes, WIDE_FUSION_BYTES) if self.widens_fusion else size_bytes
 
     def _model_callers(
-        self, name: str, widths: ModelWidths, roles: list[str], fused_tokens: int
+        self, name: str, sizes: HiddenSizes, roles: list[str], fused_tokens: int
     ) -> list[Caller]:
         passes = [self._dispatcher(role) for role in roles]
         graphs = tuple(
@@ -189,12 +189,12 @@ class Deployment:
             demand = Demand(hidden, tokens, self.dtype, source)
             return Caller(source, hidden, graphs, decode, most, demand)
 
-        if widths.has_encoder:  # it can send anything that the eager path admits
-            eager_tokens = self.tokens_within(self.limits.eager_bytes or 0, widths.hidden)
+        if sizes.has_encoder:  # it can send anything that the eager path admits
+            eager_tokens = self.tokens_within(self.limits.eager_bytes or 0, sizes.hidden)
             fused_tokens = max(fused_tokens, eager_tokens)
         return [
-            caller(name, widths.hidden, fused_tokens),
-            *(caller(f"{name} {label}", hidden) for label, hidden in widths.others),
+            caller(name, sizes.hidden, fused_tokens),
+            *(caller(f"{name} {label}", hidden) for label, hidden in sizes.others),
         ]
 
     def _markov_caller(self, drafter: Caller, hidden: int) -> Caller:

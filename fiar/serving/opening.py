@@ -33,7 +33,7 @@ def open_allreduce(
     halves: EngineHalves | None = None,
     needed_patterns: Collection[str] = (),
 ) -> AllReduce:
-    """A named `backend` works or raises. 'auto', or a list, ends in the collective if none does.
+    """A named `backend` works or raises. 'auto', or a list, ends in the fallback if none does.
 
     Arguments:
         fallback: the engine's own all-reduce, which must not lead back to fiar.

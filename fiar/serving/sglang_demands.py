@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from fiar.capacity import Demand, element_bytes
 from fiar.serving.demands import Caller
-from fiar.serving.widths import ModelWidths
+from fiar.serving.hidden_sizes import HiddenSizes
 
 FUSED_TOKENS = 2048  # SGLang's FUSE_ALLREDUCE_MAX_BATCH_SIZE
 _FINALIZING_BACKENDS = ("cuda", "host")  # the others leave a MoE finalize to torch
@@ -13,7 +13,7 @@ _FINALIZING_BACKENDS = ("cuda", "host")  # the others leave a MoE finalize to to
 @dataclass(frozen=True)
 class ServedModel:
     role: str  # target or drafter
-    widths: ModelWidths
+    sizes: HiddenSizes
     dtype: str  # a drafter has its own
 
 
@@ -27,7 +27,7 @@ class SglangDeployment:
         return [
             Demand(hidden, FUSED_TOKENS, model.dtype, f"{model.role} {label}".strip())
             for model in self.models
-            for label, hidden in (("", model.widths.hidden), *model.widths.others)
+            for label, hidden in (("", model.sizes.hidden), *model.sizes.others)
         ]
 
     def callers(self) -> list[Caller]:

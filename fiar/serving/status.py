@@ -10,19 +10,19 @@ from fiar.serving.workspace import WorkspaceProxy
 
 
 def start_up_line(allreduce: AllReduce, deployment: Workload, fuser: str) -> str:
-    widths = ", ".join(map(_describe_width, _widths(allreduce, deployment)))
+    sizes = ", ".join(map(_describe_size, _hidden_sizes(allreduce, deployment)))
     bound = deployment.fusion_token_bound()
     return (
         f"backend {allreduce.backend}, {allreduce.world_size} ranks, "
-        f"allocation {format_bytes(allreduce.allocation_bytes)} a rank; usable tokens: {widths}; "
+        f"allocation {format_bytes(allreduce.allocation_bytes)} a rank; usable tokens: {sizes}; "
         + (f"{fuser} fuses up to {bound} tokens" if bound else "the fusion pass is off")
         + f"; multicast is {'live' if allreduce.multicast else 'off'}"
     )
 
 
-def _describe_width(width: dict[str, Any]) -> str:
-    usable, planned = width["usable_tokens"], width["planned_tokens"]
-    text = f"{usable} at width {width['hidden']} ({' and '.join(width['sources'])})"
+def _describe_size(size: dict[str, Any]) -> str:
+    usable, planned = size["usable_tokens"], size["planned_tokens"]
+    text = f"{usable} at width {size['hidden']} ({' and '.join(size['sources'])})"
     return f"{text} of {planned} planned" if usable < planned else text
 
 
@@ -35,7 +35,7 @@ def stats(workspace: WorkspaceProxy, deployment: Workload) -> dict[str, Any]:
         "chosen_by": allreduce.routing_table.source,
         "routes": allreduce.routing_table.routes(),
         "fusion_tokens": deployment.fusion_token_bound(),
-        "widths": _widths(allreduce, deployment),
+        "widths": _hidden_sizes(allreduce, deployment),
         "calls": _calls(workspace),
         "collectives": stats_by_collective(workspace),
     }
@@ -76,10 +76,10 @@ def stats_by_collective(workspace: WorkspaceProxy) -> dict[str, dict[str, int]]:
     return dict(sorted(counts.items()))
 
 
-def _widths(allreduce: AllReduce, deployment: Workload) -> list[dict[str, Any]]:
-    by_width = defaultdict(list)
+def _hidden_sizes(allreduce: AllReduce, deployment: Workload) -> list[dict[str, Any]]:
+    by_hidden = defaultdict(list)
     for demand in deployment.demands():
-        by_width[demand.hidden].append(demand)
+        by_hidden[demand.hidden].append(demand)
     return [
         {
             "hidden": hidden,
@@ -87,5 +87,5 @@ def _widths(allreduce: AllReduce, deployment: Workload) -> list[dict[str, Any]]:
             "planned_tokens": max(demand.max_tokens for demand in demands),
             "usable_tokens": allreduce.usable_tokens(hidden, demands[0].dtype),
         }
-        for hidden, demands in by_width.items()
+        for hidden, demands in by_hidden.items()
     ]

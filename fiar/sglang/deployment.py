@@ -9,8 +9,8 @@ from sglang.srt.runtime_context import get_context, get_parallel, get_spec
 
 from fiar.capacity import dtype_name
 from fiar.errors import UsageError
+from fiar.serving.hidden_sizes import HiddenSizes, read_hidden_sizes
 from fiar.serving.sglang_demands import ServedModel, SglangDeployment, SglangOptions
-from fiar.serving.widths import ModelWidths, read_widths
 
 
 def read_options() -> SglangOptions:
@@ -41,7 +41,7 @@ def describe(scheduler: Any) -> SglangDeployment:
 
 def _served(role: str, config: Any) -> ServedModel:
     try:
-        widths = replace(read_widths(config.hf_config.to_dict()), hidden=config.hidden_size)
-    except UsageError:  # SGLang knows more names for the width
-        widths = ModelWidths(config.hidden_size)
-    return ServedModel(role, widths, dtype_name(config.dtype))
+        sizes = replace(read_hidden_sizes(config.hf_config.to_dict()), hidden=config.hidden_size)
+    except UsageError:  # SGLang knows more names for the hidden size
+        sizes = HiddenSizes(config.hidden_size)
+    return ServedModel(role, sizes, dtype_name(config.dtype))

@@ -5,8 +5,8 @@ from typing import Any
 
 import click
 
+from fiar import output
 from fiar.bench.sweep import HALVES
-from fiar.tools import output
 
 _CALL_HEADERS = (
     "tokens,hidden,mode,implementation,strategy,time\n(us),algbw\n(GB/s),busbw\n(GB/s),#wrong,"

@@ -8,8 +8,8 @@ import click
 
 from fiar import __version__
 from fiar.errors import FiarError, UsageError
+from fiar.output import printable
 from fiar.tools import commands
-from fiar.tools.output import printable
 
 EXIT_FAILED, EXIT_BAD_INPUT = 1, 2
 

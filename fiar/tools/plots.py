@@ -9,7 +9,7 @@ from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
 from fiar.capacity import Capacity, format_bytes
 from fiar.errors import UsageError
-from fiar.tools.output import format_pairs, printable
+from fiar.output import format_pairs, printable
 
 _POINTS = 1500
 _SHADES = {"collective": "0.5", "chunked": "tab:olive"}

@@ -51,7 +51,7 @@ def allreduce_fusion(original: Any, *args: Any, **call: Any) -> Any:
 def can_use_flashinfer(
     original: Any, hidden_states: torch.Tensor, tp_size: int
 ) -> tuple[bool, int]:
-    """Whether to fuse, and the most tokens that would be fused at this width."""
+    """Whether to fuse, and the most tokens that would be fused at this hidden size."""
     x, live = hidden_states, worker.workspace()
     if live is None:
         return original(x, tp_size)

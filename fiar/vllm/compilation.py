@@ -21,7 +21,7 @@ from fiar.vllm.stamp import StockSettings, get_stamp, put_stamp
 
 
 def finish_config(original: Any, config: Any) -> None:
-    """vLLM finishes it as it does without fiar, and the stamp keeps that for standing aside."""
+    """vLLM finishes it as it does without fiar, and the stamp keeps that for a disabled plugin."""
     given = StockSettings.of(config)
     original()
     if config.model_config is None or worker.runs_stock(config):
@@ -47,7 +47,7 @@ def _end_a_range_at(bound: int | None, config: Any, given_endpoints: list[int] |
     compilation = config.compilation_config
     passes, fuses = compilation.pass_config, compilation.pass_config.fuse_allreduce_rms
     compilation.compile_ranges_endpoints = given_endpoints
-    passes.fuse_allreduce_rms = False  # or vLLM adds a bound of its own for each model's width
+    passes.fuse_allreduce_rms = False  # or vLLM adds its own bound for each hidden size
     config._set_compile_ranges()
     passes.fuse_allreduce_rms = fuses
     endpoints = {*compilation.compile_ranges_endpoints, bound} - {None}

@@ -14,7 +14,7 @@ from fiar.serving.demands import (
     GraphSettings,
     SizeLimits,
 )
-from fiar.serving.widths import ModelWidths, read_widths
+from fiar.serving.hidden_sizes import HiddenSizes, read_hidden_sizes
 
 
 def describe(
@@ -32,14 +32,14 @@ def describe(
     return Deployment(
         tp=tp,
         dtype=dtype_name(target.dtype),
-        target=_widths(target, target),
+        target=_hidden_sizes(target, target),
         limits=SizeLimits(_fusion_bytes(compilation, tp), helper_bytes, eager_bytes),
         max_num_seqs=scheduler.max_num_seqs,
         # Some speculators add rows of their own to the largest batch, and so to the last range.
         max_num_batched_tokens=max(
             scheduler.max_num_batched_tokens, *compilation.compile_ranges_endpoints
         ),
-        drafter=_drafter_widths(speculation, target),
+        drafter=_drafter_sizes(speculation, target),
         method=speculation and speculation.method,
         num_speculative_tokens=(speculation and speculation.num_speculative_tokens) or 0,
         # No batch is padded past max_num_batched_tokens, so graphs do not change the allocation.
@@ -58,27 +58,27 @@ def _fusion_bytes(compilation: Any, tp: int) -> int | None:
     return None
 
 
-def _drafter_widths(speculation: Any, target: Any) -> ModelWidths | None:
+def _drafter_sizes(speculation: Any, target: Any) -> HiddenSizes | None:
     if speculation is None or speculation.method in METHODS_WITHOUT_ALL_REDUCE:
         return None
     # Even at a draft TP of 1: most drafters build their layers on the target's group regardless.
     model = speculation.draft_model_config
-    return None if model is None else _widths(model, target)
+    return None if model is None else _hidden_sizes(model, target)
 
 
-def _widths(model: Any, target: Any) -> ModelWidths:
+def _hidden_sizes(model: Any, target: Any) -> HiddenSizes:
     hidden = model.get_hidden_size()
     try:
-        widths = read_widths(model.hf_config.to_dict())
-    except UsageError:  # vLLM knows more names for the width
-        widths = ModelWidths(hidden)
+        sizes = read_hidden_sizes(model.hf_config.to_dict())
+    except UsageError:  # vLLM knows more names for the hidden size
+        sizes = HiddenSizes(hidden)
     if getattr(target.multimodal_config, "language_model_only", False):
-        widths = replace(widths, has_encoder=False)
-    if not (hidden or widths.hidden):
+        sizes = replace(sizes, has_encoder=False)
+    if not (hidden or sizes.hidden):
         raise UsageError(
-            f"fiar cannot plan for {model.model}: its config gives no width",
+            f"fiar cannot plan for {model.model}: its config gives no hidden size",
             remedy="Unset FIAR_VLLM",
         )
-    if hidden in dict(widths.others).values():  # vLLM gives Gemma-4's drafter its output's width
-        return widths
-    return replace(widths, hidden=hidden or widths.hidden)
+    if hidden in dict(sizes.others).values():  # vLLM gives Gemma-4's drafter its output's size
+        return sizes
+    return replace(sizes, hidden=hidden or sizes.hidden)

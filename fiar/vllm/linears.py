@@ -28,19 +28,19 @@ def _load_model(original: Any, vllm_config: Any, *args: Any, **kwargs: Any) -> A
     model = original(vllm_config, *args, **kwargs)
     progress.is_warming_up = True
     if worker.workspace() and (mode := get_stamp(vllm_config)["gemm"]) != "off":
-        widths = {demand.hidden for demand in worker.attachment().deployment.demands()}
-        adopt(model, widths, is_forced=mode == "always")
+        hidden_sizes = {demand.hidden for demand in worker.attachment().deployment.demands()}
+        adopt(model, hidden_sizes, is_forced=mode == "always")
     return model
 
 
-def adopt(model: Module, widths: set[int], *, is_forced: bool) -> None:
-    """Takes the layers that read or write a tensor as wide as an all-reduce."""
+def adopt(model: Module, hidden_sizes: set[int], *, is_forced: bool) -> None:
+    """Takes the layers that read or write a tensor of an all-reduce's hidden size."""
     from vllm.model_executor.layers.linear import LinearBase, RowParallelLinear
 
     for layer in model.modules():
         if isinstance(layer, LinearBase):
             precedes_call = isinstance(layer, RowParallelLinear)
-            if (layer.output_size if precedes_call else layer.input_size) in widths:
+            if (layer.output_size if precedes_call else layer.input_size) in hidden_sizes:
                 _adopt_layer(layer, precedes_call, is_forced)
 
 

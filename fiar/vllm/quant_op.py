@@ -62,9 +62,9 @@ class Format(NamedTuple):
 def _allocate(x: Tensor, keep_norm: bool, form: Format) -> tuple[Tensor, ...]:
     """The operator's four results."""
     rows = x.flatten(0, -2)
-    width, dtype = (x.shape[-1] // 2, torch.uint8) if form.name == "nvfp4" else (x.shape[-1], FP8)
+    columns, dtype = (x.shape[-1] // 2, torch.uint8) if form.name == "nvfp4" else (x.shape[-1], FP8)
     return (
-        x.new_empty(rows.shape[0], width, dtype=dtype),
+        x.new_empty(rows.shape[0], columns, dtype=dtype),
         form.allocate_scales(rows),
         x.new_empty(x.shape),
         x.new_empty(x.shape if keep_norm else 0),

@@ -204,7 +204,7 @@ def is_idle() -> bool:
 
 
 def runs_stock(config: Any) -> bool:
-    """Whether the plugin has stood aside for `config`, or for the one that it was derived from."""
+    """Whether the plugin is disabled for `config`, or for the one that it was derived from."""
     return is_idle() and config.device_config is attachment().config.device_config
 
 

@@ -164,7 +164,7 @@ UNFUSIBLE = {
     "a norm over two axes": (lambda x, r, w: torch.rms_norm(summed(x), x.shape, r), "last axis"),
     "eps after the root": (eps_after_the_root, "aten.add where fiar's has the division"),
     "other rows divided": (other_rows_divided, "divides other values than it squares"),
-    "half of the width": (sum_of_squares, "where fiar's has a division by the row's width"),
+    "half of the row": (sum_of_squares, "where fiar's has a division by the hidden size"),
     "the root over the rows": (root_over_the_rows, "aten.div where fiar's has the division"),
     "narrower rows": (lambda x, r, w: llama(summed(x).view(10, 32), w[:32]), "not as wide"),
     "a residual that is written to": (residual_overwritten, "also writes to the residual"),

@@ -28,8 +28,8 @@ def make_config(hidden, tp, drafter=None, *, limit_mib=None, heads=8, layers=1, 
     if limit_mib is not None:
         more["passes"] = {"fi_allreduce_fusion_max_size_mb": limit_mib}
     target, drafter = (
-        each and models.qwen3(host.folder(), each, heads=heads, layers=layers)
-        for each in (hidden, drafter)
+        size and models.qwen3(host.folder(), size, heads=heads, layers=layers)
+        for size in (hidden, drafter)
     )
     arguments = models.engine_arguments(target, tp, drafter=drafter, **more)
     return EngineArgs(**arguments).create_engine_config()
@@ -71,7 +71,7 @@ def fused_ranges(fusion, config=None):
     from vllm.config import get_current_vllm_config
 
     ranges = (config or get_current_vllm_config()).compilation_config.get_compile_ranges()
-    return [(each.start, each.end) for each in ranges if fusion.is_applicable_for_range(each)]
+    return [(span.start, span.end) for span in ranges if fusion.is_applicable_for_range(span)]
 
 
 def tp_group():
@@ -111,8 +111,8 @@ def stats():
 
 def counts():
     counted = Counter()
-    for each in stats()["calls"]:
-        counted[each["hidden"], each["pattern"], each["route"]] += each["count"]
+    for call in stats()["calls"]:
+        counted[call["hidden"], call["pattern"], call["route"]] += call["count"]
     return counted
 
 

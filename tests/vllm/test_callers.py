@@ -39,7 +39,7 @@ RIGS = [
     extended(MNNVL._replace(counts=(130,))),
     extended(TRTLLM),
     extended(HOST._replace(backend="collective")),
-    *(release(each._replace(counts=(800,))) for each in (MNNVL, TRTLLM)),
+    *(release(case._replace(counts=(800,))) for case in (MNNVL, TRTLLM)),
 ]
 
 
@@ -95,7 +95,7 @@ def eager_callers(rig):
 
 
 def launched(routes):
-    return {each for each in routes if each[2] != "collective"}
+    return {route for route in routes if route[2] != "collective"}
 
 
 def test_the_communicator_and_the_hand_written_helpers(rig, seen):
@@ -156,7 +156,7 @@ def inputs_that_flashinfer_cannot_take(rank, rig):
     eager = calls.tp_group().device_communicator.fi_ar_comm
     x = torch.ones(4, rig.hidden, dtype=torch.bfloat16)
     odd = [x[:, ::2], x[0], x[:0], x[:, :0], x[:, :4].contiguous(), x.long(), x.to("meta")]
-    return eager.should_use_fi_ar(x), [eager.should_use_fi_ar(each) for each in odd]
+    return eager.should_use_fi_ar(x), [eager.should_use_fi_ar(tensor) for tensor in odd]
 
 
 def test_the_eager_path_leaves_odd_inputs_to_vllm(host):

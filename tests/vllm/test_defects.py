@@ -14,7 +14,7 @@ from tests.vllm.device import RELEASE
 
 def stock_and_fiar(host, settings, scenario, env):
     return [
-        host.run(calls.run_on_ranks, settings, scenario, env=env | each)[0] for each in ({}, ON)
+        host.run(calls.run_on_ranks, settings, scenario, env=env | switch)[0] for switch in ({}, ON)
     ]
 
 

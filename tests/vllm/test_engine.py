@@ -54,15 +54,15 @@ def assert_fused_at_both_widths(run, backend):
     assert (first["backend"], first["fusion_tokens"]) == (backend, 128)
     # The logits. Only `host` has a gather, and it is named.
     assert (first["collectives"]["all_gather"]["left"] == 0) == (backend == "host")
-    assert {(each["hidden"], each["pattern"]) for each in sums_of(first)} == {
+    assert {(call["hidden"], call["pattern"]) for call in sums_of(first)} == {
         (TARGET, "norm"),
         (DRAFTER, "norm"),
     }
-    assert {each["route"] for each in first["calls"]} <= {"oneshot", "twoshot"}
+    assert {call["route"] for call in first["calls"]} <= {"oneshot", "twoshot"}
     assert f"; multicast is {'live' if backend == 'mnnvl' else 'off'}" in run.log
     for health in run.result["fiar_health"]:
-        served = [each["calls"] for each in health["traffic"] if each["backend"] == backend]
-        assert sum(served) == sum(each["count"] for each in first["calls"])
+        served = [row["calls"] for row in health["traffic"] if row["backend"] == backend]
+        assert sum(served) == sum(call["count"] for call in first["calls"])
         assert (health["timeout_s"], health["missed_deadlines"]) == (240, 0)
 
 
@@ -98,7 +98,7 @@ def plan(cli, arguments, variables):
     report = cli.json(
         "plan", "--vllm-version", version, "--", *assignments, "vllm", "serve", *flags
     )
-    return report, next(each for each in report["stock"] if each["vllm_version"] == version)
+    return report, next(stock for stock in report["stock"] if stock["vllm_version"] == version)
 
 
 def assert_as_planned(cli, run, arguments, backend):
@@ -106,8 +106,10 @@ def assert_as_planned(cli, run, arguments, backend):
     stats = run.result["fiar_stats"][0]
     for key in "backend", "allocation_bytes", "buffer_bytes", "fusion_tokens":
         assert report[key] == stats[key], key
-    planned = {(each["hidden"], r["route"]) for each in report["demands"] for r in each["routes"]}
-    assert {(each["hidden"], each["route"]) for each in sums_of(stats)} <= planned
+    planned = {
+        (demand["hidden"], r["route"]) for demand in report["demands"] for r in demand["routes"]
+    }
+    assert {(call["hidden"], call["route"]) for call in sums_of(stats)} <= planned
 
 
 @pytest.mark.extended
@@ -119,7 +121,7 @@ def transformers_logprobs(path, sequences):
     from transformers import Qwen3ForCausalLM
 
     model = Qwen3ForCausalLM.from_pretrained(path, dtype=torch.float32).requires_grad_(False)
-    tables = [model(torch.tensor([each])).logits[0].log_softmax(-1) for each in sequences]
+    tables = [model(torch.tensor([ids])).logits[0].log_softmax(-1) for ids in sequences]
     return [t[range(len(s) - 1), s[1:]].tolist() for t, s in zip(tables, sequences, strict=True)]
 
 
@@ -127,7 +129,7 @@ def transformers_logprobs(path, sequences):
 def test_its_logprobs_are_those_of_the_model_in_fp32(cold, arguments, host):
     pairs = scored(cold)
     sequences = [
-        [p[0], *(token for token, _ in each)] for p, each in zip(PROMPTS, pairs, strict=True)
+        [p[0], *(token for token, _ in steps)] for p, steps in zip(PROMPTS, pairs, strict=True)
     ]
     expected = host.run(transformers_logprobs, arguments["model"], sequences)
     for ours, exact in zip(pairs, expected, strict=True):
@@ -167,7 +169,7 @@ def test_e_stock_vllm_crashes_on_its_second_start(cli, stock, host, arguments):
     assert OVERFLOW in again.log
     assert "Compiling a graph" not in again.log
     _, verdict = plan(cli, arguments, {})
-    crash = next(each for each in verdict["hazards"] if each["effect"] == "crash")
+    crash = next(hazard for hazard in verdict["hazards"] if hazard["effect"] == "crash")
     assert (verdict["verdict"], crash["when"]) == (
         "may crash",
         "on a restart from the compile cache",

@@ -35,7 +35,7 @@ def formats(tokens, hidden):
     packed = torch.empty_strided(
         (tokens, hidden // 256), (1, -(-tokens // 4) * 4), dtype=torch.int32
     )
-    swizzled, linear = (torch.empty(each * blocks, dtype=torch.uint8) for each in (height, tokens))
+    swizzled, linear = (torch.empty(rows * blocks, dtype=torch.uint8) for rows in (height, tokens))
     group = quant.FP8Group(64, power_of_two=True, layout="packed")
     return (
         ("PerTokenGroupFP8Packed", {"block_quant_group_size": 64}, packed, group),

@@ -186,5 +186,5 @@ def test_two_nodes_serve_uncompiled_and_report_their_routes_over_http(tmp_path):
         first, second = ask(port, "collective_rpc", {"method": "fiar_stats"})["results"]
     assert first == second | {"rank": 0}
     assert (first["backend"], first["fusion_tokens"]) == ("mnnvl", None)
-    used = {(each["hidden"], each["pattern"]) for each in first["calls"]}
+    used = {(call["hidden"], call["pattern"]) for call in first["calls"]}
     assert used == {(256, "sum"), (1024, "sum")}

@@ -15,8 +15,8 @@ def endpoints_and_bound(settings):
     configs = [config, pickle.loads(pickle.dumps(config))]
     if config.speculative_config:
         configs.append(calls.drafter_config(config))
-    assert all(each.compilation_config.compile_ranges_endpoints == before for each in configs)
-    [bound] = {each.additional_config["fiar"]["fusion_tokens"] for each in configs}
+    assert all(config.compilation_config.compile_ranges_endpoints == before for config in configs)
+    [bound] = {config.additional_config["fiar"]["fusion_tokens"] for config in configs}
     return before, bound
 
 
@@ -47,9 +47,9 @@ def rewrite(layer, operands, passes):
     from torch._subclasses import FakeTensorMode
 
     with FakeTensorMode() as mode:
-        module = fwd_only(layer, [mode.from_tensor(each) for each in operands])
-        for each in passes:
-            each(module.graph)
+        module = fwd_only(layer, [mode.from_tensor(tensor) for tensor in operands])
+        for graph_pass in passes:
+            graph_pass(module.graph)
     module.recompile()
     return module
 
@@ -208,7 +208,7 @@ def pass_uuids(rank):
 
     other = calls.make_config(4096, 2, limit_mib=1)
     passes = [calls.make_pass(), calls.make_pass(), calls.make_pass(other)]
-    return [each.uuid() for each in passes], InductorPass.uuid(passes[0])
+    return [graph_pass.uuid() for graph_pass in passes], InductorPass.uuid(passes[0])
 
 
 @pytest.mark.extended

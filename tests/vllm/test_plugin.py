@@ -51,7 +51,7 @@ def functions_in_vllm_and_flashinfer():
                 is_own_class = issubclass(type(value), type) and value.__module__ == name
                 members = vars(value).items() if is_own_class else ()
                 found[f"{name}.{key}"] = value
-                found |= {f"{name}.{key}.{member}": each for member, each in members}
+                found |= {f"{name}.{key}.{member}": attribute for member, attribute in members}
     return {name: value for name, value in found.items() if type(value) in FUNCTIONS}
 
 
@@ -75,13 +75,13 @@ def changed_since(rank, before):
     once = functions_in_vllm_and_flashinfer()
     register()
     again = functions_in_vllm_and_flashinfer()
-    assert all(again[name] is each for name, each in once.items()), "it is patched twice"
+    assert all(again[name] is patched for name, patched in once.items()), "it is patched twice"
     ours = {
         name
-        for name, each in once.items()
-        if type(each) is wrapt.FunctionWrapper or "/fiar/" in each.__code__.co_filename
+        for name, patched in once.items()
+        if type(patched) is wrapt.FunctionWrapper or "/fiar/" in patched.__code__.co_filename
     }
-    replaced = {name for name, each in before.items() if once.get(name) is not each}
+    replaced = {name for name, original in before.items() if once.get(name) is not original}
     others = {name for name in ours | replaced if name.startswith(("vllm", "flashinfer.comm"))}
     return others - set(attention.PATCHED_NAMES), listed
 

@@ -123,8 +123,8 @@ def compiled(layer, manager, generates_code):
     from vllm.config import get_current_vllm_config
 
     def run_passes(module, inputs):
-        for each in manager.passes:
-            each(module.graph)
+        for graph_pass in manager.passes:
+            graph_pass(module.graph)
         manager.post_cleanup(module.graph)
         module.recompile()
         return module
@@ -154,7 +154,7 @@ def patterns_after_the_pass(rank, cases, generates_code=False, has_own_kernels=F
     manager, known, seen = PostGradPassManager(), quantisers(), {}
     manager.configure(config)
     torch._inductor.config.enable_auto_functionalized_v2 = False
-    for name, norm_name, *leading in cases or [(each, "plain") for each in known]:
+    for name, norm_name, *leading in cases or [(form, "plain") for form in known]:
         (pattern, quantiser), norm = known[name], norms()[norm_name]
 
         def layer(x, residual, weight, scale, norm=norm, quantiser=quantiser):
@@ -165,15 +165,15 @@ def patterns_after_the_pass(rank, cases, generates_code=False, has_own_kernels=F
         for tokens in 5, 130:
             case = calls.Case(*leading, tokens, HIDDEN)
             operands = case.x, case.residual, case.weight, torch.tensor([0.3])
-            for each in operands[:2]:
-                torch._dynamo.mark_dynamic(each, len(leading))
+            for tensor in operands[:2]:
+                torch._dynamo.mark_dynamic(tensor, len(leading))
             expected, before = layer(*operands), calls.counts()
             with pass_context(Range(1, 2048)), torch.no_grad():
                 results = fused(*operands)
             assert torch.equal(results[0], expected[0]), name
             for pair in zip(results, expected, strict=True):
                 assert_alike(*pair, name)
-            counted = [each for _, each, _ in calls.counts() - before]
+            counted = [pattern for _, pattern, _ in calls.counts() - before]
             if counted != [pattern]:
                 seen[name, norm_name] = counted
     return seen
@@ -181,10 +181,12 @@ def patterns_after_the_pass(rank, cases, generates_code=False, has_own_kernels=F
 
 def assert_alike(ours, theirs, name):
     """The fused norm rounds once and vLLM's twice, so some results are a step apart."""
-    layouts = [(each.shape, each.stride(), each.dtype) for each in (ours, theirs)]
+    layouts = [(tensor.shape, tensor.stride(), tensor.dtype) for tensor in (ours, theirs)]
     assert layouts[0] == layouts[1], name
     if ours.dtype == torch.int32:
-        ours, theirs = (each.contiguous().flatten().view(torch.uint8) for each in (ours, theirs))
+        ours, theirs = (
+            tensor.contiguous().flatten().view(torch.uint8) for tensor in (ours, theirs)
+        )
     share = {torch.uint8: 0, FP8: 2**-3}.get(ours.dtype, 2**-6)
     close = ours.float().isclose(theirs.float(), share, 2**-6 * (ours.dtype == torch.bfloat16))
     assert close[theirs.float() != 0].float().mean() > 0.9, name  # rows of padding are zeros

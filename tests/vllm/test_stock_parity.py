@@ -1,4 +1,4 @@
-"""Where the plugin stands aside, or vLLM does not fit, the server is exactly stock."""
+"""Where the plugin is disabled, or vLLM does not fit, the server is exactly stock."""
 
 import sys
 from types import SimpleNamespace
@@ -40,7 +40,10 @@ def observe(rank):
         "pass": (fusion.uuid(), calls.fused_ranges(fusion)),
         "fuses": config.compilation_config.pass_config.fuse_allreduce_rms,
         "ranges": list(config.compilation_config.compile_ranges_endpoints),
-        "keys": [calls.config_key(each) for each in (config, calls.drafter_config(config))],
+        "keys": [
+            calls.config_key(model_config)
+            for model_config in (config, calls.drafter_config(config))
+        ],
     }
 
 
@@ -113,7 +116,7 @@ def reach_of_fusion(rank):
     return (
         get_current_vllm_config().compilation_config.compile_ranges_endpoints,
         fusion.max_token_num,
-        [helper._can_use_flashinfer(each, 4)[0] for each in (x[:256], x)],
+        [helper._can_use_flashinfer(tensor, 4)[0] for tensor in (x[:256], x)],
     )
 
 
@@ -138,7 +141,7 @@ def start_on_another_release(module, replacements, scenario):
 def test_a_required_patch_that_does_not_fit_leaves_stock_with_one_line(host, stock):
     change = EAGER, {"def _create_workspace": "def _make_workspace"}
     assert host.run(start_on_another_release, *change, observe, env=ON | EAGER_ON) == stock
-    [line] = (each for each in host.log.splitlines() if "fiar: " in each)
+    [line] = (line for line in host.log.splitlines() if "fiar: " in line)
     assert "vLLM keeps its own all-reduce: the plugin does not fit vLLM 0." in line
     assert line.endswith(f"{EAGER}._create_workspace is missing")
 

@@ -36,12 +36,12 @@ def test_the_allocation_is_what_fiar_plan_prints_and_the_docs_show_its_line(host
     flags += f" --eager-flashinfer --vllm-version {RELEASE[0]}.{RELEASE[1]}"
     command = [sys.executable, "-m", "fiar", "plan", target, "--draft", drafter, *flags.split()]
     plan = json.loads(subprocess.check_output(command))
-    [serving] = [each for each in plan["candidates"] if each["backend"] == stats["backend"]]
+    [serving] = [option for option in plan["candidates"] if option["backend"] == stats["backend"]]
     assert stats["allocation_bytes"] == serving["allocation_bytes"]
-    planned = [(each["hidden"], each["planned_tokens"]) for each in stats["widths"]]
-    assert planned == [(each["hidden"], each["max_tokens"]) for each in plan["demands"]]
+    planned = [(size["hidden"], size["planned_tokens"]) for size in stats["widths"]]
+    assert planned == [(demand["hidden"], demand["max_tokens"]) for demand in plan["demands"]]
 
-    [line] = [each[each.index("fiar: ") :] for each in host.log.splitlines() if "fiar: b" in each]
+    [line] = [line[line.index("fiar: ") :] for line in host.log.splitlines() if "fiar: b" in line]
     if RELEASE >= (0, 36):  # older ones send less through FlashInfer
         assert line in (ROOT / "docs" / "vllm.md").read_text()
 
@@ -128,13 +128,15 @@ def test_the_cap_holds_and_the_line_says_what_it_costs(host):
 def test_a_world_size_that_flashinfer_lacks(host):
     stats = run(host, use_it, ON | EAGER_ON, {"hidden": 1024, "tp": 3, "heads": 6})[0]
     assert (stats["backend"], stats["fusion_tokens"]) == ("host", None)
-    assert [each["count"] for each in stats["calls"]] == [1]
+    assert [call["count"] for call in stats["calls"]] == [1]
 
 
 @pytest.mark.extended
 def test_each_pipeline_stage_sums_over_its_own_group(host):
     results = run(host, use_it, ON | EAGER_ON, SMALL | {"pipeline_parallel_size": 2, "layers": 2})
-    assert [(each["rank"], len(each["calls"])) for each in results] == [(r, 1) for r in range(4)]
+    assert [(result["rank"], len(result["calls"])) for result in results] == [
+        (r, 1) for r in range(4)
+    ]
     assert host.log.count("fiar: backend mnnvl, 2 ranks") == 2
 
 
@@ -161,13 +163,13 @@ def test_a_profile_sets_backend_strategy_and_cutoff_but_not_the_bound(host, tmp_
     host.run(calls.run_on_ranks, SMALL, write_profile, path, tunings)
     stats = run(host, four_sizes, env)[0]
     assert (stats["backend"], stats["fusion_tokens"]) == ("trtllm", 2048)
-    served = [f"{each['backend']} {each['route']}" for each in stats["calls"]]
+    served = [f"{call['backend']} {call['route']}" for call in stats["calls"]]
     assert served == ["collective collective", "mnnvl oneshot", "trtllm oneshot", "trtllm twoshot"]
     assert stats["chosen_by"] == "profile"
     assert stats["routes"]["norm"] == [(64 * 2048, "trtllm"), (128 * 2048, "mnnvl")]
 
     host.run(calls.run_on_ranks, SMALL, write_profile, path, [("collective",), *tunings])
-    assert run(host, use_it, env)[0]["reason"] == "the profile found the plain collective fastest"
+    assert run(host, use_it, env)[0]["reason"] == "the profile found the fallback fastest"
 
 
 def sleep_and_wake(rank):

@@ -11,6 +11,7 @@ from fiar.capacity import element_bytes, format_bytes
 from fiar.capacity.units import GIB
 from fiar.errors import UsageError
 from fiar.files import require_writable
+from fiar.output import print_json, printable
 from fiar.tools.bench_table import print_table, title
 from fiar.tools.options import (
     COUNT,
@@ -22,7 +23,6 @@ from fiar.tools.options import (
     rank_options,
     require_drawable,
 )
-from fiar.tools.output import print_json, printable
 
 MAX_INPUT_BYTES = GIB
 _PROFILE_TOKENS = (*DEFAULT_TOKENS, 512, 1024, 2048)

@@ -9,8 +9,8 @@ from fiar.capacity import CudaLayout
 from fiar.capacity.units import DTYPE_NAMES, parse_capability
 from fiar.errors import UsageError
 from fiar.kernels.cache import configured_folder
+from fiar.output import print_json, printable
 from fiar.tools.options import COUNT, DTYPE, ListCommand, Parsed, json_option
-from fiar.tools.output import print_json, printable
 
 _OLDEST_CAPABILITY = (8, 0)  # bfloat16
 

@@ -22,8 +22,8 @@ from fiar.capacity import (
 )
 from fiar.capacity.units import parse_count
 from fiar.errors import UsageError
+from fiar.output import ROUTE_NAMES, format_pairs, print_json, print_table, range_pairs
 from fiar.tools.options import COUNT, SIZE, ListCommand, Parsed, dtype_option, json_option
-from fiar.tools.output import ROUTE_NAMES, format_pairs, print_json, print_table, range_pairs
 
 MAX_ROWS = 1024
 _RANGE_KEYS = ("auto", "oneshot", "twoshot", "holes")

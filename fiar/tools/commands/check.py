@@ -9,6 +9,7 @@ from fiar.capacity import format_bytes
 from fiar.capacity.units import DTYPE_NAMES
 from fiar.distributed import launchers
 from fiar.errors import PeerError, SetupError
+from fiar.output import ONE_RANK_NOTE, counted, print_json, print_table, printable
 from fiar.tools.options import (
     DTYPE,
     SECONDS,
@@ -19,7 +20,6 @@ from fiar.tools.options import (
     json_option,
     rank_options,
 )
-from fiar.tools.output import ONE_RANK_NOTE, counted, print_json, print_table, printable
 
 
 @click.command(

@@ -13,6 +13,7 @@ import click
 
 from fiar.capacity.units import parse_count
 from fiar.errors import FiarError, UsageError
+from fiar.output import paragraph, print_json, print_table, printable
 from fiar.tools.compare.comparison import Comparison
 from fiar.tools.compare.load import Load
 from fiar.tools.options import (
@@ -24,7 +25,6 @@ from fiar.tools.options import (
     json_option,
     require_drawable,
 )
-from fiar.tools.output import paragraph, print_json, print_table, printable
 
 _FORMATS = {"tokens_per_s": ".1f", "spread": ".1%", "tpot_ms": ".2f", "acceptance_length": ".2f"}
 _VERDICTS = {

@@ -8,8 +8,8 @@ import click
 
 from fiar.capacity import BACKEND_NAMES
 from fiar.errors import name_ranks
+from fiar.output import ONE_RANK_NOTE, print_json, print_table, printable
 from fiar.tools.options import ListCommand, json_option, rank_options
-from fiar.tools.output import ONE_RANK_NOTE, print_json, print_table, printable
 
 _TITLES = {"flashinfer": "FlashInfer", "vllm": "vLLM", "cxx": "C++"}
 

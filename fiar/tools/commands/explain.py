@@ -6,14 +6,14 @@ from typing import Any
 import click
 
 from fiar.errors import UsageError, name_ranks
+from fiar.output import ROUTE_NAMES, counted, format_pairs, paragraph, print_json, print_table
 from fiar.serving.config_files import load_config
-from fiar.serving.widths import read_widths
+from fiar.serving.hidden_sizes import read_hidden_sizes
 from fiar.tools.explain.causes import diagnose
 from fiar.tools.explain.findings import Flags
 from fiar.tools.explain.known_failures import Engine
 from fiar.tools.explain.log import Log
 from fiar.tools.options import COUNT, DTYPE, json_option
-from fiar.tools.output import ROUTE_NAMES, counted, format_pairs, paragraph, print_json, print_table
 
 _FINDINGS_SHOWN = 5
 _CANDIDATES_SHOWN = 12
@@ -50,8 +50,8 @@ def command(
     LOG is a file, which may be compressed, or - for standard input.
     """
     for config in map(load_config, model):
-        widths = read_widths(config.values, config.file)
-        hidden += tuple(filter(None, [widths.hidden, *dict(widths.others).values(), widths.markov]))
+        sizes = read_hidden_sizes(config.values, config.file)
+        hidden += tuple(filter(None, [sizes.hidden, *dict(sizes.others).values(), sizes.markov]))
     name = "standard input" if log == "-" else log
     try:
         with click.open_file(os.path.expanduser(log), "rb") as stream:

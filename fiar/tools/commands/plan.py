@@ -14,10 +14,7 @@ import click
 from fiar.capacity import LAYOUTS, format_bytes
 from fiar.capacity.units import MIB
 from fiar.errors import UsageError
-from fiar.serving.gpus import GPUS
-from fiar.serving.vllm_releases import RELEASES, Release
-from fiar.tools.options import COUNT, PLOT_FILE, SIZE, Parsed, json_option, require_drawable
-from fiar.tools.output import (
+from fiar.output import (
     ROUTE_NAMES,
     format_pairs,
     paragraph,
@@ -25,6 +22,9 @@ from fiar.tools.output import (
     print_table,
     printable,
 )
+from fiar.serving.gpus import GPUS
+from fiar.serving.vllm_releases import RELEASES, Release
+from fiar.tools.options import COUNT, PLOT_FILE, SIZE, Parsed, json_option, require_drawable
 from fiar.tools.plan import sglang, vllm
 from fiar.tools.plan.flags import Arguments, read_arguments
 from fiar.tools.plan.launch import find_servers

@@ -12,9 +12,9 @@ from fiar.capacity import BACKEND_NAMES
 from fiar.capacity.units import MIB
 from fiar.errors import UsageError
 from fiar.files import read_file
+from fiar.output import ONE_RANK_NOTE, print_table, printable
 from fiar.tools.bench_table import title
 from fiar.tools.options import PLOT_FILE, SECONDS, hidden_option, rank_options, require_drawable
-from fiar.tools.output import ONE_RANK_NOTE, print_table, printable
 
 _SOLO_TOKENS = (*DEFAULT_TOKENS, 1024, 2048)
 _MAX_REPORT_BYTES = 16 * MIB

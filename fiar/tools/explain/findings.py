@@ -7,9 +7,9 @@ from itertools import product
 from typing import Any, NamedTuple
 
 from fiar.capacity import Capacity, MnnvlLayout, Router, Strategy, element_bytes
+from fiar.output import ROUTE_NAMES, format_pairs, range_pairs
 from fiar.tools.explain.known_failures import Engine
 from fiar.tools.explain.scan import CapacityError, Scan
-from fiar.tools.output import ROUTE_NAMES, format_pairs, range_pairs
 
 _GUESSED_HIDDEN_SIZES = range(64, 32768 + 1, 64)
 # Only for the order of the list.

@@ -12,7 +12,7 @@ from typing import Any
 from fiar.capacity import dtype_name
 from fiar.errors import UsageError
 from fiar.serving.config_files import MAX_DEPTH, merged, parse_object
-from fiar.serving.widths import read_count
+from fiar.serving.hidden_sizes import read_count
 from fiar.tools.plan import unknowns
 from fiar.tools.plan.manifests import as_flags, load_yaml
 from fiar.tools.plan.server_command import ServerCommand

@@ -3,8 +3,8 @@
 from types import SimpleNamespace
 
 from fiar.serving.config_files import merged
+from fiar.serving.hidden_sizes import architectures, read_count, read_dtype, read_hidden_sizes
 from fiar.serving.sglang_demands import ServedModel, SglangDeployment, SglangOptions
-from fiar.serving.widths import architectures, read_count, read_dtype, read_widths
 from fiar.tools.plan import flags
 from fiar.tools.plan.server_command import ServerCommand
 
@@ -92,7 +92,7 @@ def load_deployment(command: ServerCommand, given: SimpleNamespace) -> SglangDep
                 dtype = "bfloat16"
             case _ if architectures(values) & _ALWAYS_BFLOAT16:
                 dtype = "bfloat16"
-        return ServedModel(role, read_widths(values, config.file), str(dtype))
+        return ServedModel(role, read_hidden_sizes(values, config.file), str(dtype))
 
     models = [served("target", given.model, None)]
     if draft := draft_model(given):

@@ -9,7 +9,7 @@ from fiar.capacity.units import parse_count
 from fiar.errors import UsageError
 from fiar.serving.config_files import ModelConfig
 from fiar.serving.demands import METHODS_WITHOUT_ALL_REDUCE, STANDALONE
-from fiar.serving.widths import architectures, read_count, read_widths, settings
+from fiar.serving.hidden_sizes import architectures, read_count, read_hidden_sizes, settings
 from fiar.tools.plan.flags import Arguments, one_of
 from fiar.tools.plan.server_command import ServerCommand
 
@@ -52,7 +52,7 @@ def load_speculation(
     command: ServerCommand, target: ModelConfig, revision: str | None, config: dict[str, Any]
 ) -> Speculation:
     own = "mtp" if any(value for _, value in settings(target.values, *_MTP_KEYS)) else None
-    own = "dspark" if read_widths(target.values, target.file).markov else own
+    own = "dspark" if read_hidden_sizes(target.values, target.file).markov else own
     if not config:
         left_out = f"The model's {own} drafter is left out: give --num-speculative-tokens."
         return Speculation(notes=(left_out,) if own else ())
@@ -99,7 +99,7 @@ def _detect_method(drafter: ModelConfig) -> str:
     found = [*(method for method in _METHODS if method in declared), *named]
     if found:
         return found[0].rstrip("-")
-    return "dspark" if read_widths(drafter.values, drafter.file).markov else STANDALONE
+    return "dspark" if read_hidden_sizes(drafter.values, drafter.file).markov else STANDALONE
 
 
 def _stated_tokens(drafter: ModelConfig, method: str) -> object:

@@ -12,9 +12,9 @@ from fiar.capacity import LAYOUTS, Capacity, MnnvlLayout, element_bytes
 from fiar.capacity.buffer import merge_ranges
 from fiar.capacity.layouts import VECTOR_BYTES
 from fiar.capacity.units import round_down
+from fiar.output import range_pairs
 from fiar.serving import vllm_releases as releases
 from fiar.serving.demands import MARKOV_SOURCE, STANDALONE, Caller, SizeLimits
-from fiar.tools.output import range_pairs
 from fiar.tools.plan.vllm import EAGER_SWITCH, VllmServer
 
 # The capacity error; a misaligned address in the kernel; no fusion; another all-reduce.

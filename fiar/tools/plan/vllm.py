@@ -12,13 +12,13 @@ from fiar.serving import vllm_releases as releases
 from fiar.serving.config_files import ModelConfig, merged
 from fiar.serving.demands import STANDALONE, Deployment, GraphSettings, SizeLimits
 from fiar.serving.gpus import GpuModel
-from fiar.serving.widths import (
-    MAX_WIDTH,
-    ModelWidths,
+from fiar.serving.hidden_sizes import (
+    MAX_COUNT,
+    HiddenSizes,
     architectures,
     read_count,
     read_dtype,
-    read_widths,
+    read_hidden_sizes,
     settings,
 )
 from fiar.tools.plan.flags import (
@@ -172,11 +172,11 @@ class VllmServer:
         return Deployment(
             tp=self.tp,
             dtype=self.flags.dtype or ("float16" if stated == "float16" else "bfloat16"),
-            target=self._widths(self.target),
+            target=self._hidden_sizes(self.target),
             limits=self._limits(),
             max_num_seqs=requests,
             max_num_batched_tokens=tokens,
-            drafter=self._widths(drafter) if drafter else None,
+            drafter=self._hidden_sizes(drafter) if drafter else None,
             method=self.speculation.method,
             num_speculative_tokens=self.speculation.tokens,
             graphs=self._graphs(requests, tokens),
@@ -229,9 +229,9 @@ class VllmServer:
     def _count(self, key: str) -> int:
         return read_count(self.compilation[key], key) if self.compilation.get(key) else 0
 
-    def _widths(self, config: ModelConfig) -> ModelWidths:
-        widths = read_widths(config.values, config.file)
-        return replace(widths, has_encoder=False) if self.flags.language_model_only else widths
+    def _hidden_sizes(self, config: ModelConfig) -> HiddenSizes:
+        sizes = read_hidden_sizes(config.values, config.file)
+        return replace(sizes, has_encoder=False) if self.flags.language_model_only else sizes
 
     def _limits(self) -> SizeLimits:
         default = self.release.fusion_bytes(self.gpu, self.tp)
@@ -323,7 +323,7 @@ def batch_limits(
         tokens = _BATCHED_ALL2ALL_TOKENS
     tokens *= factor
     stated = settings(target.values if target else {}, "max_position_embeddings")
-    lengths = (min(length, MAX_WIDTH) for _, length in stated if type(length) is int and length > 0)
+    lengths = (min(length, MAX_COUNT) for _, length in stated if type(length) is int and length > 0)
     if longest := flags.max_model_len or next(lengths, None):
         if flags.enable_chunked_prefill is False:
             tokens = max(tokens, longest)

@@ -87,7 +87,7 @@ def test_an_assumed_dtype_is_named(cli, model, stated):
 
 
 BAD = {
-    "no width": ({"vision_config": VISION, "text_config": {}}, "gives no width"),
+    "no hidden size": ({"vision_config": VISION, "text_config": {}}, "gives no hidden size"),
     "zero": ({"hidden_size": 0}, "hidden_size must be a whole number"),
     "negative": ({"text_config": {"hidden_size": -1}}, "text_config.hidden_size must be"),
     "boolean": ({"hidden_size": True}, "not True"),

@@ -6,16 +6,16 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fiar.serving.demands import Deployment, GraphSettings, SizeLimits
-from fiar.serving.widths import ModelWidths
+from fiar.serving.hidden_sizes import HiddenSizes
 from tests.tools.plan.servers import mnnvl_router
 
 MIB = 1 << 20
-BASE = Deployment(8, "bfloat16", ModelWidths(4096), SizeLimits(MIB, MIB), 256, 8192)
+BASE = Deployment(8, "bfloat16", HiddenSizes(4096), SizeLimits(MIB, MIB), 256, 8192)
 
 
 def drafted(hidden, method, **changes):
     return replace(
-        BASE, drafter=ModelWidths(hidden), method=method, num_speculative_tokens=3, **changes
+        BASE, drafter=HiddenSizes(hidden), method=method, num_speculative_tokens=3, **changes
     )
 
 
@@ -49,7 +49,7 @@ def test_the_bound_is_none_when_no_token_fuses():
 def test_the_batch_bounds_the_plan_unless_the_model_has_an_encoder():
     deployment = replace(BASE, limits=SizeLimits(MIB, MIB, 128 * MIB))
     assert shapes(deployment) == [(8192, 4096)]
-    assert shapes(replace(deployment, target=ModelWidths(4096, has_encoder=True))) == [
+    assert shapes(replace(deployment, target=HiddenSizes(4096, has_encoder=True))) == [
         (16384, 4096)
     ]
 
@@ -81,8 +81,8 @@ LIMIT = st.none() | st.integers(MIB // 2, 256 * MIB)
 def test_whatever_a_path_admits_takes_one_launch_with_its_preferred_strategy(
     tp, target, drafter, latent, method, limits, batch, data
 ):
-    widths = ModelWidths(target, (("latent MoE", latent),))
-    deployment = Deployment(tp, "bf16", widths, limits, 16, batch, ModelWidths(drafter), method, 3)
+    sizes = HiddenSizes(target, (("latent MoE", latent),))
+    deployment = Deployment(tp, "bf16", sizes, limits, 16, batch, HiddenSizes(drafter), method, 3)
     router = mnnvl_router(deployment)
     admitted = [
         (h, (size or 0) // (2 * h))

@@ -28,17 +28,17 @@ def _generate(arguments, rpc):
     from vllm import LLM, SamplingParams
 
     def pairs(steps):
-        return [(token, each.logprob) for step in steps if step for token, each in step.items()]
+        return [(token, entry.logprob) for step in steps if step for token, entry in step.items()]
 
     sampling = SamplingParams(
         temperature=0, max_tokens=6, ignore_eos=True, logprobs=0, prompt_logprobs=0
     )
     llm = LLM(**arguments)
     try:
-        answers = llm.generate([{"prompt_token_ids": each} for each in PROMPTS], sampling)
+        answers = llm.generate([{"prompt_token_ids": ids} for ids in PROMPTS], sampling)
         return {
-            "prompts": [pairs(each.prompt_logprobs) for each in answers],
-            "continuations": [pairs(each.outputs[0].logprobs) for each in answers],
+            "prompts": [pairs(answer.prompt_logprobs) for answer in answers],
+            "continuations": [pairs(answer.outputs[0].logprobs) for answer in answers],
             **{name: llm.collective_rpc(name) for name in rpc},
         }
     finally:

@@ -5,7 +5,7 @@ import pytest
 from fiar import UsageError
 from fiar.capacity.profile import Profile, Tuning, load_profile, save_profile
 from fiar.capacity.units import VLLM_COUNT_UNITS, parse_count
-from fiar.tools.output import print_table, printable
+from fiar.output import print_table, printable
 
 BIDIRECTIONAL = "\u061c\u200e\u200f\u202a\u202b\u202c\u202d\u202e\u2066\u2067\u2068\u2069"
 SPELLED = ascii(BIDIRECTIONAL)[1:-1]

@@ -1,4 +1,4 @@
-"""The widths that a model all-reduces, and its dtype, from the mapping in its config file."""
+"""The hidden sizes that a model all-reduces, and its dtype, from the mapping in its config file."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -8,11 +8,11 @@ from fiar.capacity import dtype_name
 from fiar.capacity.units import VLLM_COUNT_UNITS, parse_count
 from fiar.errors import UsageError
 
-MAX_WIDTH = 1 << 24
+MAX_COUNT = 1 << 24
 
-_WIDTH_KEYS = ("hidden_size", "n_embd", "d_model", "dim")
+_HIDDEN_SIZE_KEYS = ("hidden_size", "n_embd", "d_model", "dim")
 # Where the language model's settings can be. As in vLLM, a nested section outranks the top level,
-# whose width can be a projector's.
+# whose hidden size can be a projector's.
 _TEXT_SECTIONS = (
     "transformer_layer_config.",
     "text_config.",
@@ -32,12 +32,12 @@ _ENCODER_KEYS = ("vision_config", "vision_encoder", "audio_config", "thinker_con
 
 
 @dataclass(frozen=True)
-class ModelWidths:
+class HiddenSizes:
     """What one model all-reduces.
 
-    `others` pairs a label with each further width that has a row for every token. `markov` is a
-    DSpark drafter's, with a row for every request. `has_encoder` marks a model with an image or
-    audio encoder, whose rows the scheduler's token budget does not bound.
+    `others` pairs a label with each further hidden size that has a row for every token. `markov`
+    is a DSpark drafter's, with a row for every request. `has_encoder` marks a model with an image
+    or audio encoder, whose rows the scheduler's token budget does not bound.
     """
 
     hidden: int
@@ -46,13 +46,13 @@ class ModelWidths:
     has_encoder: bool = False
 
 
-def read_widths(config: Mapping[str, Any], name: str = "the model's config") -> ModelWidths:
+def read_hidden_sizes(config: Mapping[str, Any], name: str = "the model's config") -> HiddenSizes:
     """From a config.json, a params.json or `hf_config.to_dict()`. Errors start with `name`."""
-    found = next(settings(config, *_WIDTH_KEYS), None)
+    found = next(settings(config, *_HIDDEN_SIZE_KEYS), None)
     if found is None:
         raise UsageError(
-            f"{name} gives no width: none of {', '.join(_WIDTH_KEYS)} is at its top level, in "
-            "text_config or in transformer_layer_config"
+            f"{name} gives no hidden size: none of {', '.join(_HIDDEN_SIZE_KEYS)} is at its top "
+            "level, in text_config or in transformer_layer_config"
         )
 
     def optional(*keys: str) -> int | None:
@@ -67,9 +67,9 @@ def read_widths(config: Mapping[str, Any], name: str = "the model's config") -> 
         others.append(("latent MoE", latent))
     if per_layer := optional("hidden_size_per_layer_input"):
         others.append(("per-layer embedding", per_layer * (optional("num_hidden_layers") or 1)))
-    if backbone := optional("backbone_hidden_size"):  # Gemma-4's drafter ends in its target's width
+    if backbone := optional("backbone_hidden_size"):  # Gemma-4's drafter ends at its target's size
         others.append(("output projection", backbone))
-    return ModelWidths(
+    return HiddenSizes(
         hidden=read_count(found[1], f"{name}: {found[0]}"),
         others=tuple(others),
         markov=optional(*_MARKOV_KEYS),
@@ -109,4 +109,4 @@ def architectures(config: Mapping[str, Any]) -> set[str]:
 
 def read_count(value: object, name: str) -> int:
     """As in vLLM, 8k is 8000 and 8K is 8192."""
-    return parse_count(value, name, maximum=MAX_WIDTH, units=VLLM_COUNT_UNITS)
+    return parse_count(value, name, maximum=MAX_COUNT, units=VLLM_COUNT_UNITS)

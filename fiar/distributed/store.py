@@ -128,6 +128,12 @@ class StoreGroup:
         if differences:
             raise SetupError("the ranks disagree on " + "; and on ".join(differences))
 
+    def first_offer(self, key: str, value: Value) -> Value:
+        """What the first rank to offer a value under `key` offered. It waits for no rank."""
+        self._allow(self.timeout_s)
+        offer = f"offer/{key}", "", pickle.dumps(value)
+        return pickle.loads(self._ask(self.store.compare_set, *offer))
+
     def monitored_barrier(self, wait_s: float) -> list[int] | None:
         """A monitored barrier after a failure: the missing ranks, or None if the store is lost."""
         self._allow(wait_s)

@@ -9,7 +9,6 @@ from torch.nn import Parameter
 
 from fiar.gemm import kernel
 from fiar.gemm.operands import Operands, read_operands
-from fiar.gemm.tiling import Tiling
 from fiar.gemm.tuning import Chain, choose
 from fiar.gemm.vendor import vendor_gemm
 from fiar.quant import FP8Weight, Quantised
@@ -67,9 +66,9 @@ def multiply(operands: Operands, chain: Chain) -> Tensor:
     return kernel.product(operands, tiling, chain.loads_early) if tiling else chain.vendor(operands)
 
 
-def tiling_for(operands: Operands, chain: Chain) -> Tiling | None:
-    """That which `multiply` would use, or None if it would leave these to the vendor."""
-    return None if _needs_torch(operands) or is_dynamo_compiling() else choose(operands, chain)
+def may_launch(operands: Operands) -> bool:
+    """Whether `multiply` would choose between fiar's GEMM and the vendor's here and now."""
+    return not (_needs_torch(operands) or is_dynamo_compiling())
 
 
 def _needs_torch(operands: Operands) -> bool:

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from fiar.backends.streams import capture, is_capturing
+from fiar.distributed.store import StoreGroup
 from fiar.errors import SetupError
 from fiar.gemm import kernel
 from fiar.gemm.operands import Operands
@@ -39,6 +40,10 @@ class Timing(NamedTuple):
     tiling: Tiling  # fiar's fastest
     gain_us: float  # over the vendor's GEMM
 
+    @property
+    def winner(self) -> Tiling | None:
+        return self.tiling if self.gain_us > _MARGIN_US else None
+
 
 _timings: dict[Hashable, Timing | None] = {}
 _lock = threading.RLock()
@@ -47,7 +52,31 @@ _lock = threading.RLock()
 def choose(operands: Operands, chain: Chain) -> Tiling | None:
     """The fastest tiling, or None for the vendor's GEMM."""
     timing = measure(operands, chain)
-    return timing.tiling if timing and timing.gain_us > _MARGIN_US else None
+    return timing.winner if timing else None
+
+
+class GroupChoices:
+    """The first rank to time a shape chooses for all that have its model of GPU.
+
+    Tilings round differently. With a replicated weight, such as a router's or an LM head's, ranks
+    that chose apart would go on to pick different experts or tokens.
+    """
+
+    def __init__(self, store_group: StoreGroup, gpu_name: str | None) -> None:
+        self._store_group, self._gpu_name = store_group, gpu_name
+        self._chosen: dict[Hashable, Tiling | None] = {}
+
+    def choose(
+        self, operands: Operands, chain: Chain, *, is_forced: bool = False, may_time: bool = True
+    ) -> Tiling | None:
+        """As the function. With `is_forced`, fiar's GEMM need not be the faster."""
+        if not (timing := measure(operands, chain, may_time=may_time)):
+            return None
+        key = self._gpu_name, _problem(operands), chain.follows_call, chain.precedes_call
+        if key not in self._chosen:
+            own = timing.tiling if is_forced else timing.winner
+            self._chosen[key] = self._store_group.first_offer(f"gemm/{key}", own)
+        return self._chosen[key]
 
 
 def measure(operands: Operands, chain: Chain, *, may_time: bool = True) -> Timing | None:
@@ -58,11 +87,8 @@ def measure(operands: Operands, chain: Chain, *, may_time: bool = True) -> Timin
     """
     if not kernel.takes(operands):
         return None
-    x, weight, bias, _, weight_scales, dtype = operands
-    key = (
-        *(weight.device, weight.shape, weight.dtype, dtype, padded_tokens(operands.tokens), chain),
-        *(bias is None, operands.has_group_scales, getattr(weight_scales, "shape", None)),
-    )
+    x, weight, *_ = operands
+    key = weight.device, _problem(operands), chain
     if key not in _timings and may_time and not is_capturing():
         with _lock, torch.cuda.device(x.device), torch.inference_mode():
             try:
@@ -71,6 +97,15 @@ def measure(operands: Operands, chain: Chain, *, may_time: bool = True) -> Timin
                 _timings[key] = None
                 logger.warning("fiar: a %dx%d weight keeps its GEMM: %s", *weight.shape, error)
     return _timings.get(key)
+
+
+def _problem(operands: Operands) -> Hashable:
+    """What operands with one timing have in common."""
+    _, weight, bias, _, weight_scales, dtype = operands
+    return (
+        *(weight.shape, weight.dtype, dtype, padded_tokens(operands.tokens)),
+        *(bias is None, operands.has_group_scales, getattr(weight_scales, "shape", None)),
+    )
 
 
 def candidates(operands: Operands) -> list[Tiling]:

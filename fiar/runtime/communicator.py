@@ -30,6 +30,7 @@ from fiar.capacity.units import require_timeout, whole_number
 from fiar.distributed.store import RanksMissing, StoreGroup
 from fiar.distributed.topology import read_topology, require_topology
 from fiar.errors import PeerError, UsageError
+from fiar.gemm.tuning import GroupChoices
 from fiar.patterns.halves import Joined, Shard, Shares
 from fiar.patterns.operand import Shape
 from fiar.patterns.pattern import Pattern, example_pattern, require_pattern_name
@@ -132,7 +133,9 @@ class Communicator:
         self.traffic = Traffic(held)  # to which a plugin adds the calls that pass fiar by
         before_call = self._compare_tags if check_shapes else None
         self._runner = Runner(self._prepare, self._release, self.traffic, before_call, streams)
-        self.gemms = Gemms(self._runner, self.device, settings.batch_invariant)
+        gpu = topologies[self.rank].gpu
+        choices = GroupChoices(store_group, gpu.name if gpu else None)
+        self.gemms = Gemms(self._runner, self.device, settings.batch_invariant, choices)
         self.name = ops.register(self)
         if self.rank == 0:
             self._log_selection()

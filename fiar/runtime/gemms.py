@@ -7,10 +7,10 @@ from torch import Tensor
 
 from fiar.errors import UsageError
 from fiar.gemm import kernel
-from fiar.gemm.linear import Gemm, multiply, tiling_for
+from fiar.gemm.linear import Gemm, may_launch, multiply
 from fiar.gemm.operands import Operands, quantiser_for, read_operands, require_fit
-from fiar.gemm.tuning import Chain
-from fiar.gemm.vendor import batch_invariant_gemm
+from fiar.gemm.tuning import Chain, GroupChoices, choose
+from fiar.gemm.vendor import batch_invariant_gemm, vendor_gemm
 from fiar.patterns.operand import require_tensor
 from fiar.patterns.pattern import Pattern
 from fiar.patterns.plain import Input, Product
@@ -22,10 +22,14 @@ from fiar.runtime.tensors import refuse_dtensor
 
 
 class Gemms:
-    """For one AllReduce. Each rank chooses its own GEMMs: its peers receive the same either way."""
+    """For one AllReduce. Each rank chooses the GEMM before a call, since all get the same sum
+    either way. The one after it follows `choices`."""
 
-    def __init__(self, runner: Runner, device: torch.device, batch_invariant: bool) -> None:
+    def __init__(
+        self, runner: Runner, device: torch.device, batch_invariant: bool, choices: GroupChoices
+    ) -> None:
         self._runner, self._device, self._batch_invariant = runner, device, batch_invariant
+        self.choices = choices
 
     def pattern(self, x: Any, *steps: Any) -> Pattern:
         """As `Pattern.of`. A Gemm is multiplied now, unless it can be the call's sender."""
@@ -41,12 +45,14 @@ class Gemms:
             )
         chain = Chain(bool(x.constant), precedes_call=True)
         with torch.no_grad():
-            if not self._batch_invariant and (tiling := tiling_for(operands, chain)):
+            if self._may_launch(operands) and (tiling := choose(operands, chain)):
                 like = torch.empty(operands.result_size, dtype=operands.dtype, device="meta")
                 if self._is_one_cuda_kernel(Pattern(Input(like), *steps)):
                     send = kernel.sender(operands, tiling, chain.loads_early)
                     return Pattern(Product(like, send), *steps)
-            return Pattern(Input(self._multiply(operands, chain)), *steps)
+            if self._batch_invariant:
+                return Pattern(Input(batch_invariant_gemm(operands)), *steps)
+            return Pattern(Input(multiply(operands, chain)), *steps)
 
     def norm_then_linear(
         self, x: Any, norm: RmsNorm, weight: Any, bias: Any
@@ -65,16 +71,17 @@ class Gemms:
         overlaps = self._is_one_cuda_kernel(pattern)
         chain = Chain(overlaps, overlaps)
         with torch.no_grad():
-            is_own = not self._batch_invariant and tiling_for(operands, chain) is not None
-        prefetch = None if is_own else operands.weight
-        self._runner.run(pattern._replace(feeds_gemm=is_own and overlaps), outputs, prefetch)
+            tiling = self.choices.choose(operands, chain) if self._may_launch(operands) else None
+        if tiling:
+            self._runner.run(pattern._replace(feeds_gemm=overlaps), outputs)
+            return kernel.product(operands, tiling, chain.loads_early), outputs[1]
+        self._runner.run(pattern, outputs, prefetch=operands.weight)
+        vendor = batch_invariant_gemm if self._batch_invariant else vendor_gemm
         with torch.no_grad():
-            return self._multiply(operands, chain), outputs[1]
+            return vendor(operands), outputs[1]
 
-    def _multiply(self, operands: Operands, chain: Chain) -> Tensor:
-        return (
-            batch_invariant_gemm(operands) if self._batch_invariant else multiply(operands, chain)
-        )
+    def _may_launch(self, operands: Operands) -> bool:
+        return not self._batch_invariant and may_launch(operands)
 
     def _is_one_cuda_kernel(self, pattern: Pattern) -> bool:
         call = self._runner.look_up(pattern)

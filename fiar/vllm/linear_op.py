@@ -29,6 +29,7 @@ class LayerKind:
     stock: Callable[..., Tensor]  # vLLM's GEMM, of the fields of Operands
     precedes_call: bool
     is_forced: bool
+    choices: tuning.GroupChoices
     layers: int = 0
     buckets: set[int] = field(default_factory=set)  # the padded token counts that took fiar's
 
@@ -93,10 +94,8 @@ def _choose(kind: LayerKind, operands: Operands, chain: tuning.Chain) -> Tiling 
         return None
     if progress.is_warming_up and not is_capturing():
         kernel.compile_all_buckets(operands)
-    if kind.is_forced:
-        timing = tuning.measure(operands, chain, may_time=progress.is_warming_up)
-        return timing.tiling if timing else None
-    return tuning.choose(operands, chain)
+    may_time = progress.is_warming_up
+    return kind.choices.choose(operands, chain, is_forced=kind.is_forced, may_time=may_time)
 
 
 def _read(

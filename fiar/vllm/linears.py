@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
+from fiar.gemm.tuning import GroupChoices
 from fiar.vllm import worker
 from fiar.vllm.linear_op import LayerKind, kinds, linear, progress, stats
 from fiar.vllm.stamp import get_stamp
@@ -27,13 +28,13 @@ def _load_model(original: Any, vllm_config: Any, *args: Any, **kwargs: Any) -> A
     """The target and the drafter both come through here."""
     model = original(vllm_config, *args, **kwargs)
     progress.is_warming_up = True
-    if worker.workspace() and (mode := get_stamp(vllm_config)["gemm"]) != "off":
+    if (live := worker.workspace()) and (mode := get_stamp(vllm_config)["gemm"]) != "off":
         hidden_sizes = {demand.hidden for demand in worker.attachment().deployment.demands()}
-        adopt(model, hidden_sizes, is_forced=mode == "always")
+        adopt(model, hidden_sizes, live.allreduce.gemms.choices, is_forced=mode == "always")
     return model
 
 
-def adopt(model: Module, hidden_sizes: set[int], *, is_forced: bool) -> None:
+def adopt(model: Module, hidden_sizes: set[int], choices: GroupChoices, *, is_forced: bool) -> None:
     """Takes the layers that read or write a tensor of an all-reduce's hidden size."""
     from vllm.model_executor.layers.linear import LinearBase, RowParallelLinear
 
@@ -41,15 +42,15 @@ def adopt(model: Module, hidden_sizes: set[int], *, is_forced: bool) -> None:
         if isinstance(layer, LinearBase):
             precedes_call = isinstance(layer, RowParallelLinear)
             if (layer.output_size if precedes_call else layer.input_size) in hidden_sizes:
-                _adopt_layer(layer, precedes_call, is_forced)
+                _adopt_layer(layer, precedes_call, is_forced, choices)
 
 
-def _adopt_layer(layer: Any, precedes_call: bool, is_forced: bool) -> None:
+def _adopt_layer(layer: Any, precedes_call: bool, is_forced: bool, choices: GroupChoices) -> None:
     owner, method, hook, stock = _find_gemm(layer)
     shape = getattr(getattr(layer, "weight", None), "shape", ())
     name = f"{type(owner).__name__} {list(shape)} {layer.params_dtype}"
     name += " bias" * layer.has_bias + " row" * precedes_call
-    layer.fiar_kind = kinds.setdefault(name, LayerKind(stock, precedes_call, is_forced))
+    layer.fiar_kind = kinds.setdefault(name, LayerKind(stock, precedes_call, is_forced, choices))
     layer.fiar_kind.layers += 1
     if hook:
         setattr(owner, method, partial(hook, name))

@@ -8,7 +8,9 @@ from torch.nn import functional
 
 import fiar
 from fiar.gemm import kernel, tuning
+from fiar.gemm.operands import read_operands
 from fiar.quant import FP8Weight
+from fiar.runtime import gemms
 from fiar.runtime.linear_op import NORM_THEN_LINEAR
 from tests.gemm.problems import FORMATS, draw, error, in_fp64, make_weight, quantised, tolerance
 from tests.support.ranks import run_ranks
@@ -32,8 +34,8 @@ def check_formats(ar):
         dtype = torch.float16 if form == "channel" else torch.bfloat16
         gemm, gain, after, residual = sublayer(form, dtype, tokens, ar.rank, ar.device)
         bias = draw(N, device=ar.device).to(dtype)
-        gemms = [sublayer(form, dtype, tokens, r, ar.device)[0] for r in range(ar.world_size)]
-        total = sum(in_fp64(quantised(gemm.x, gemm.weight), gemm.weight) for gemm in gemms)
+        parts = [sublayer(form, dtype, tokens, r, ar.device)[0] for r in range(ar.world_size)]
+        total = sum(in_fp64(quantised(gemm.x, gemm.weight), gemm.weight) for gemm in parts)
         assert error(ar.all_reduce(gemm), total) <= 2 * tolerance(form, dtype)
         for x in gemm, fiar.linear(gemm.x, gemm.weight):
             y, added = ar.all_reduce_rmsnorm_linear(x, gain, after, residual, bias=bias)
@@ -184,6 +186,27 @@ def test_calls_with_gemms(device, backend):
     first, *others = run_ranks(2, run_checks, device, backend, device=device)
     for theirs in others:
         assert all(map(torch.equal, first, theirs)), "the ranks' residuals differ"
+
+
+def time_against_each_other(group, first):
+    """Stands in for the kernel and its timing. No two ranks find the same GEMM fastest."""
+    rank = group.rank()
+    timing = tuning.Timing(tiling=rank + 1, gain_us=rank - 0.5)
+    tuning.measure, gemms.may_launch = (lambda *_, **__: timing), lambda operands: True
+    kernel.launch = lambda operands, tiling, loads_early, out: out.fill_(tiling)
+    _, gain, after, residual = sublayer("plain", torch.bfloat16, 4, 0, "cpu")
+    with fiar.AllReduce(group, [fiar.Demand(HIDDEN, 8)], device="cpu") as ar:
+        if rank == first:
+            ar.gemms.choices.choose(read_operands(residual, after), tuning.Chain())
+        group.barrier().wait()
+        y, _ = ar.all_reduce_rmsnorm_linear(residual, gain, after)
+        return y, functional.linear(ar.all_reduce_rmsnorm(residual, gain)[0], after)
+
+
+@pytest.mark.parametrize("first", [0, 2])
+def test_a_replicated_weight_gives_all_ranks_the_same_bits(first):
+    for y, from_vendor in run_ranks(3, time_against_each_other, first):
+        assert torch.equal(y, torch.full_like(y, first + 1) if first else from_vendor)
 
 
 def through_inductor(group):

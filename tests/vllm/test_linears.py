@@ -55,9 +55,13 @@ def in_mode(rank, mode, function):
 
 
 def run_in_mode(host, function, mode="auto"):
+    return run_on_both(host, function, mode)[0]
+
+
+def run_on_both(host, function, mode="auto"):
     settings = {"hidden": 512, "tp": 2, "layers": 2, "load_format": "dummy"}
     env = ON | {"FIAR_BACKEND": "host"}
-    return host.run(calls.run_on_ranks, settings, in_mode, mode, function, env=env)[0]
+    return host.run(calls.run_on_ranks, settings, in_mode, mode, function, env=env)
 
 
 def set_capturing(is_capturing):
@@ -97,6 +101,25 @@ def test_warm_up_times_it_and_only_a_graph_runs_it_where_it_won(host):
         (2, [8] * (index == 2)) for index in range(4)
     ]
     assert "of 8 linear layers beside an all-reduce, 2 take fiar's GEMM and 6 keep" in host.log
+
+
+def capture_with_opposite_timings():
+    from vllm.distributed import get_tp_group
+
+    group = get_tp_group()
+    _, launched = stand_in_for_the_kernel(lambda *_: 1.0 if group.rank_in_group else -1.0)
+    layer = load_model().mlp.gate_up_proj
+    set_capturing(True)
+    for tokens, first in (4, 0), (16, 1):
+        for rank in first, 1 - first:
+            if rank == group.rank_in_group:
+                layer(torch.randn(tokens, 512).bfloat16())
+            group.barrier()
+    return launched
+
+
+def test_all_ranks_take_the_gemm_that_the_first_found_faster(host):
+    assert run_on_both(host, capture_with_opposite_timings) == [[16], [16]]
 
 
 def serve_a_count_that_warm_up_missed():

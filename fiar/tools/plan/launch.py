@@ -112,7 +112,7 @@ class _Launcher(Shell):
     def interpolate(self, text: str) -> str:
         """As Compose fills in the variables of its host."""
         escaped = re.sub(r'["\\`]|\$(\$|(?![\w{]))', lambda found: f"\\{found[0][0]}", text)
-        return self.text(parse(f'"{escaped}"').children[0].children[0]) if "$" in text else text
+        return self.text(parse(f'"{escaped}"', []).children[0].children[0]) if "$" in text else text
 
     def run_paste(self, text: str) -> None:
         """A script, or a server's arguments alone."""
@@ -129,7 +129,7 @@ class _Launcher(Shell):
                 self.variables |= dict.fromkeys(names, (given[1],))
         for pattern, fixed in _FIXES.items():
             text = re.sub(pattern, fixed, text)
-        script = parse(_PLACEHOLDER.sub(lambda found: unknown(found[0]), text))
+        script = parse(_PLACEHOLDER.sub(lambda found: unknown(found[0]), text), self.reading.notes)
         self.variables["@"] = tuple(arguments)
         self.run([script])
         return script

@@ -39,7 +39,7 @@ class UnreadableScript(UsageError):
     pass
 
 
-def parse(text: str) -> Node:
+def parse(text: str, notes: list[str]) -> Node:
     """A line that starts with a flag continues the one before, as in a recipe on a web page."""
     data = bytearray(text.encode(errors="replace") + b"\n")
     end, nodes = 0, [_parse(bytes(data))]
@@ -47,6 +47,10 @@ def parse(text: str) -> Node:
         node = nodes.pop()
         if node.type == "command" and source(node).startswith("-"):
             data[end : node.start_byte] = b" " * (node.start_byte - end)
+            notes.append(
+                "A line that starts with a flag was read as part of the command before it. A shell "
+                "would drop it: end each line with a backslash, and put no comment between them."
+            )
         elif not node.children and node.type != "comment":
             end = node.end_byte
         nodes += reversed(node.children)
@@ -109,13 +113,7 @@ class Shell(Expander):
             case "variable_assignment":
                 self._assign(node)
             case "declaration_command":
-                if node.children[0].type == "local":
-                    self._locals += (re.split(r"\W", source(child))[0] for child in children)
-                self.run(child for child in children if child.type == "variable_assignment")
-                for word in self.words(c for c in children if not c.type.startswith("variable")):
-                    name, equals, value = word.partition("=")
-                    self.variables |= {name: (value,)} if equals else {}
-                    self._leave_out(name, not is_known(name))
+                self._declare(node)
             case "unset_command":
                 for name in self.words(children):
                     self.variables.pop(name, None)
@@ -148,6 +146,22 @@ class Shell(Expander):
             case _:
                 return self.run(children)
         return True
+
+    def _declare(self, node: Node) -> None:
+        children = node.named_children
+        names = [re.split(r"\W", source(child))[0] for child in children]
+        if node.children[0].type == "local":
+            self._locals += names
+        self.run(child for child in children if child.type == "variable_assignment")
+        for word in self.words(c for c in children if not c.type.startswith("variable")):
+            name, equals, value = word.partition("=")
+            self.variables |= {name: (value,)} if equals else {}
+            self._leave_out(name, not is_known(name))
+            if re.fullmatch(r"-\w*n\w*", word):  # a reference: either name can change the other
+                targets = [value for name in names for value in self.variables.get(name, ())]
+                self.variables |= dict.fromkeys(
+                    filter(None, names + targets), (unknown(source(node)),)
+                )
 
     def _assign(self, node: Node) -> None:
         name, value = source(node.children[0]), node.child_by_field_name("value")
@@ -198,11 +212,11 @@ class Shell(Expander):
                 self._jumps.get(name, []).append(dict(self.variables))
                 self._is_running = False
             case ["eval", *_]:
-                return self.run([parse(" ".join(rest))])
+                return self.run([parse(" ".join(rest), self.reading.notes)])
             case ["source" | ".", path, *_]:
                 if (script := self.script_at(path)) is not None:
                     with self._up_to("return", node):
-                        self.run([parse(script)])
+                        self.run([parse(script, self.reading.notes)])
                 self._leave_out(path, script is None and not _CHOOSES_PYTHON.search(path))
             case ["cd", folder, *_]:
                 self.variables["PWD"] = (self.path_of(folder),)
@@ -250,7 +264,11 @@ class Shell(Expander):
             patterns = item.children_by_field_name("value")
             matches = [self._test([value, "=", self.text(pattern)], True) for pattern in patterns]
             body = [child for child in item.children if child not in patterns]
-            yield source(item).startswith("*)") or _any(matches), body
+            if item.child_by_field_name("fallthrough"):  # `;&` and `;;&` go on to later arms
+                self._branch(node, [(None, body)])
+                value = unknown(source(item))
+            else:
+                yield source(item).startswith("*)") or _any(matches), body
 
     def _loop(self, node: Node) -> None:
         field = node.children_by_field_name

@@ -55,6 +55,8 @@ def m(model):
         ("A=(-tp 8); grep x y && A+=(--enforce-eager); vllm serve m ${A[@]}", "--enforce-eager"),
         ("N=2; f() { probe && return; N=4; }; f; vllm serve m -tp $N", "-tp depends on"),
         ("N=2; while probe; do N=$((N * 2)); done; vllm serve m -tp $N", "`while probe"),
+        ("N=2; pick() { local -n out=$1; out=4; }; pick N; vllm serve m -tp $N", "local -n out"),
+        ("case a in a) N=2;& b) N=4;; esac; vllm serve m -tp $N", "-tp depends on"),
         ("N=2; ((N++)); vllm serve m -tp $N", "N++"),
         ("N=2; read N <file; vllm serve m -tp $N", "read N"),
         ("vllm serve m -tp 4 --max-num-seqs $((SEQS * 2))", "$((SEQS * 2))"),
@@ -95,6 +97,13 @@ def test_what_was_assumed_is_said(cli):
     assert report["tp"] == 8
     assert "site.sh sets are left out" in report["notes"][0] and "$SMALL" in report["notes"][1]
     assert cli.json("plan", "--", script, env={"SMALL": "1"})["tp"] == 2
+
+
+@pytest.mark.parametrize("between", ["  # --enforce-eager \\\n", "  --port 1\n", ""])
+def test_flags_that_a_shell_would_drop_get_a_note(cli, between):
+    report = cli.json("plan", "--", f"vllm serve m \\\n{between}  -tp 4")
+    assert report["tp"] == 4
+    assert any("A shell would drop it" in note for note in report["notes"]) == bool(between)
 
 
 @pytest.mark.parametrize(

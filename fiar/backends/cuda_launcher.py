@@ -15,7 +15,7 @@ from fiar.backends.cuda_variants import load_kernels, load_launcher, variant_of
 from fiar.backends.streams import StreamOrder, is_capturing
 from fiar.backends.tags import Tag, different_call
 from fiar.capacity import CudaLayout, Launch
-from fiar.capacity.layouts import VECTOR_BYTES
+from fiar.capacity.layouts import GEMM_MAX_TOKENS, VECTOR_BYTES
 from fiar.distributed.deadline import call_with_deadline, start_thread
 from fiar.errors import PeerError, name_ranks
 from fiar.patterns.pattern import Pattern
@@ -24,7 +24,6 @@ from fiar.patterns.plain import Product
 _CURRENT_STREAM = -1
 _NAMING_S = 1.0  # for the failed launch to name every absent rank
 _CUT_ANYWHERE = ("sum", "scatter+sum", "shard+gather")  # no step of these knows of rows
-_GEMM_TOKENS = 64  # the most that fiar's GEMM takes
 _POLL_S = 0.05
 _BLOCK_VECTORS = 16 * WARP  # what a block of either strategy can hold
 
@@ -150,7 +149,7 @@ class CudaLauncher:
             self._streams.last_handle_address,
             pdl,
             release_early,
-            pdl and release_early and shape.tokens <= _GEMM_TOKENS,
+            pdl and release_early and shape.tokens <= GEMM_MAX_TOKENS,
             operand_rules(pattern, launch.rows.start, VECTOR_BYTES),
             [word if isinstance(word, int) else 0 for step in words for word in step],
             len(words[0]),

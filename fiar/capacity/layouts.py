@@ -24,6 +24,7 @@ VECTOR_BYTES = 16  # what one GPU thread moves at a time
 GRANULE_BYTES = 32 * VECTOR_BYTES  # and one warp
 # FlashInfer's MNNVL crossover, counted over all ranks' input.
 DEFAULT_ONESHOT_LIMIT_BYTES = MIB
+GEMM_MAX_TOKENS = 64  # the most that fiar's GEMM takes
 
 
 @dataclass(frozen=True)

@@ -13,10 +13,10 @@ from torch._C._distributed_c10d import _resolve_process_group
 from torch.nn import functional
 
 from fiar.backends.streams import is_capturing
+from fiar.capacity.layouts import GEMM_MAX_TOKENS
 from fiar.eager.redirection import Redirection, find_redirection
 from fiar.fusion.nodes import SUM, WAIT
 from fiar.gemm.linear import Gemm
-from fiar.gemm.tiling import MAX_TOKENS
 from fiar.patterns.pattern import Pattern
 from fiar.patterns.rmsnorm import RmsNorm
 from fiar.runtime.lowering import lower_as_collectives
@@ -94,7 +94,7 @@ def _runs_gemms(redirection: Redirection, x: Tensor, *others: Tensor | None) -> 
     pace, and launches torch's GEMM sooner."""
     if redirection.ar._settings.batch_invariant:
         return True
-    if not 0 < x.shape[:-1].numel() <= MAX_TOKENS:
+    if not 0 < x.shape[:-1].numel() <= GEMM_MAX_TOKENS:
         return False
     shapes = x.dtype, x.shape, *(getattr(tensor, "shape", None) for tensor in others)
     is_new = shapes not in redirection.timed_shapes

@@ -13,15 +13,15 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fiar.capacity.layouts import VECTOR_BYTES
+from fiar.capacity.layouts import GEMM_MAX_TOKENS, VECTOR_BYTES
 from fiar.gemm.operands import SCALE_BLOCK, Operands
-from fiar.gemm.tiling import MAX_TOKENS, Tiling, padded_tokens
+from fiar.gemm.tiling import Tiling, padded_tokens
 from fiar.kernels import loader
 from fiar.quant import FP8
 
 _ELEMENTS = {torch.bfloat16: "__nv_bfloat16", torch.float16: "__half", FP8: "__nv_fp8_e4m3"}
 _PROBLEM = struct.Struct("9i 5i P Pii Pii")  # in gemm.cuh
-_BUCKETS = {padded_tokens(tokens) for tokens in range(1, MAX_TOKENS + 1)}
+_BUCKETS = {padded_tokens(tokens) for tokens in range(1, GEMM_MAX_TOKENS + 1)}
 _MAX_ELEMENTS = 1 << 24  # of n and of k, so that the kernel's indices fit in 32 bits
 
 
@@ -68,7 +68,7 @@ def takes(operands: Operands) -> bool:
     """Whether the kernel can multiply these as they are."""
     x, weight, bias, x_scales, _, dtype = operands
     (n, k), dense = weight.shape, [tensor for tensor in (x, weight, bias) if tensor is not None]
-    if not (weight.is_cuda and 0 < operands.tokens <= MAX_TOKENS and dtype in _ELEMENTS):
+    if not (weight.is_cuda and 0 < operands.tokens <= GEMM_MAX_TOKENS and dtype in _ELEMENTS):
         return False
     if operands.scales_chunks:
         assert x_scales is not None
@@ -122,7 +122,7 @@ def pause(operands: Operands, pause_ns: int) -> None:
 
 def compile_all_buckets(operands: Operands) -> None:
     """Side by side, for a caller that will go on to every token count."""
-    _compile_all_buckets(_build_for(operands)._replace(tokens=MAX_TOKENS))
+    _compile_all_buckets(_build_for(operands)._replace(tokens=GEMM_MAX_TOKENS))
 
 
 @functools.cache

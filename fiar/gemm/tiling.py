@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 from fiar.capacity.units import KIB, round_up
 
-MAX_TOKENS = 64
 CHUNK_BYTES = 128  # of k
 _MAX_ROWS, _MAX_MATH_WARPS, _MAX_STAGES, _WARP, _TILE_ROWS = 256, 8, 32, 32, 16
 # The rest of an SM's 227 KiB is for the kernel's static part, and for an all-reduce's blocks.

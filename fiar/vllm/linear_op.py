@@ -13,10 +13,11 @@ import torch
 from torch import Tensor
 
 from fiar.backends.streams import is_capturing
+from fiar.capacity.layouts import GEMM_MAX_TOKENS
 from fiar.errors import UsageError
 from fiar.gemm import kernel, tuning
 from fiar.gemm.operands import Operands, read_operands
-from fiar.gemm.tiling import MAX_TOKENS, Tiling, padded_tokens
+from fiar.gemm.tiling import Tiling, padded_tokens
 from fiar.quant import FP8Weight, Quantised
 from fiar.serving.workspace import WorkspaceProxy
 
@@ -54,7 +55,7 @@ def stats() -> list[dict[str, Any]]:
 def note_call(workspace: WorkspaceProxy, x: Tensor, out: Tensor | None) -> None:
     """Comes before a fused all-reduce of `x`, which will write the next GEMM's input to `out`."""
     progress.call_output = None
-    is_small = 0 < x.shape[:-1].numel() <= MAX_TOKENS
+    is_small = 0 < x.shape[:-1].numel() <= GEMM_MAX_TOKENS
     if is_small and out is not None and workspace.route_of(x, "norm").backend == "cuda":
         progress.call_output = out.data_ptr()
 
@@ -77,7 +78,7 @@ def linear(name: str, *operands: Any) -> Tensor:
 def _run(name: str, x: Tensor, *others: Any) -> Tensor:
     kind = kinds[name]
     follows_call, progress.call_output = progress.call_output == x.data_ptr(), None
-    if x.shape[:-1].numel() > MAX_TOKENS:
+    if x.shape[:-1].numel() > GEMM_MAX_TOKENS:
         return kind.stock(x, *others)
     may_launch = kind.is_forced or is_capturing()
     if (may_launch or progress.is_warming_up) and (operands := _read(x, *others)):

@@ -1,5 +1,7 @@
 """vLLM's quantisers after an all-reduce and a norm, through torch.compile and vLLM's passes."""
 
+from unittest.mock import Mock
+
 import pytest
 import torch
 
@@ -148,6 +150,9 @@ def patterns_after_the_pass(rank, cases, generates_code=False, has_own_kernels=F
     from vllm.config import get_current_vllm_config
     from vllm.config.utils import Range
 
+    from fiar.vllm import quant_op
+
+    quant_op.quantise = operator = Mock(wraps=quant_op.quantise)
     library, config = stand_in_for_vllms_kernels(), get_current_vllm_config()
     if has_own_kernels:
         library.impl("rms_norm", lambda *_: pytest.fail("fiar's kernel takes the norm"), "CPU")
@@ -174,7 +179,10 @@ def patterns_after_the_pass(rank, cases, generates_code=False, has_own_kernels=F
             for pair in zip(results, expected, strict=True):
                 assert_alike(*pair, name)
             counted = [pattern for _, pattern, _ in calls.counts() - before]
-            if counted != [pattern]:
+            if has_own_kernels:  # the pass joins the quantiser, and fiar runs only the norm
+                operator.assert_called_once()
+                operator.reset_mock()
+            if counted != ["norm" if has_own_kernels else pattern]:
                 seen[name, norm_name] = counted
     return seen
 

@@ -9,8 +9,8 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
 from fiar.vllm.quant_op import QUANT_OP, Format
 from fiar.vllm.quant_sites import (
-    BackendContext,
     NativeForms,
+    Site,
     custom_sites,
     operator_name,
     results,
@@ -63,7 +63,7 @@ def _join(call: fx.Node, native: NativeForms) -> fx.Node | None:
         return x, given["residual"], given["rms_gamma"], scale, *numbers, True, *form
 
     # One kernel writes one format. It serves every quantiser of that format and scale.
-    sites: dict[tuple[Any, ...], list[BackendContext]] = {}
+    sites: dict[tuple[Any, ...], list[Site]] = {}
     for site in *custom_sites(norm, hidden), *native.sites(norm):
         scale = site.given_scale and unshaped(site.given_scale)
         if scale is None or _is_a_parameter_of_one_float(scale):
@@ -93,7 +93,7 @@ def _is_a_parameter_of_one_float(scale: fx.Node) -> bool:
     return statically_known_true(scale.meta["val"].numel() == 1)
 
 
-def _fits(site: BackendContext, args: tuple[Any, ...]) -> bool:
+def _fits(site: Site, args: tuple[Any, ...]) -> bool:
     values, scales, *_ = _evaluate(QUANT_OP, args)
     if site.values is None or not _can_stand_for(values, site.values):
         return False

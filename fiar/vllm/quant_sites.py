@@ -23,7 +23,7 @@ _CONSTANTS = _ATEN.scalar_tensor.default, _ATEN.full.default
 _SOME_TOKENS = 7  # in a template, for a count that the graph leaves open
 
 
-class BackendContext(NamedTuple):
+class Site(NamedTuple):
     """A quantiser's nodes. Which of `formats` it has shows in the strides of its scales."""
 
     formats: tuple[Format, ...]
@@ -46,7 +46,7 @@ def unshaped(node: fx.Node) -> fx.Node:
     return node
 
 
-def custom_sites(norm: fx.Node, hidden: int) -> Iterator[BackendContext]:
+def custom_sites(norm: fx.Node, hidden: int) -> Iterator[Site]:
     if norm.meta["val"].shape[-1] == hidden:
         for user in norm.users:
             if user.target in _RESHAPES:
@@ -55,18 +55,14 @@ def custom_sites(norm: fx.Node, hidden: int) -> Iterator[BackendContext]:
                 yield site
 
 
-def _custom_site(call: fx.Node, x: fx.Node) -> BackendContext | None:
+def _custom_site(call: fx.Node, x: fx.Node) -> Site | None:
     name, made = operator_name(call), results(call)
     given: dict[str, Any] = dict(call.kwargs)
     if name == "vllm.mxfp8_quantize.default":
         given |= zip(("x", "is_sf_swizzled_layout", "alignment"), call.args, strict=False)
         layout = "swizzled" if given.get("is_sf_swizzled_layout") else "linear"
         form = Format("mxfp8", layout, 32)
-        return (
-            BackendContext((form,), made.get(0), made.get(1))
-            if given.get("alignment", 0) <= 32
-            else None
-        )
+        return Site((form,), made.get(0), made.get(1)) if given.get("alignment", 0) <= 32 else None
     if given.get("input") is not x:
         return None
     scale, formats = None, []
@@ -82,7 +78,7 @@ def _custom_site(call: fx.Node, x: fx.Node) -> BackendContext | None:
     elif name == "_C.per_token_group_fp8_quant.default" and has_limits:
         options = given["group_size"], given["scale_ue8m0"]
         formats = [Format("fp8-group", layout, *options) for layout in ("linear", "column", "tma")]
-    return BackendContext(tuple(formats), made.get(1), made.get(2), scale) if formats else None
+    return Site(tuple(formats), made.get(1), made.get(2), scale) if formats else None
 
 
 class NativeForms:
@@ -111,7 +107,7 @@ class NativeForms:
         }
         self._template = functools.cache(self._trace)
 
-    def sites(self, norm: fx.Node) -> Iterator[BackendContext]:
+    def sites(self, norm: fx.Node) -> Iterator[Site]:
         x, nearby = norm.meta["val"], _elementwise_users(norm)
         tokens, hidden = _plain(x.numel() // x.shape[-1]), x.shape[-1]
         forms = [form for form in self._layers if hidden % (form.group_size or 1) == 0]
@@ -124,7 +120,7 @@ class NativeForms:
                 found = (near for near in nearby if _is_same(outputs[1], near, bound))
                 scales = None if scale in bound else next(found, None)
                 if scales or scale in bound:
-                    yield BackendContext((form,), values, scales, bound.get(scale))
+                    yield Site((form,), values, scales, bound.get(scale))
                     nearby = [near for near in nearby if near is not scales]  # a twin has its own
                     break
 

@@ -20,7 +20,9 @@ from fiar.fusion.nodes import (
     value,
 )
 from fiar.fusion.operators import GROUP_SUM_RMSNORM_LINEAR
+from fiar.fusion.quantisers import STEPS, quantises, unchanged
 from fiar.gemm.kernel import capability_of
+from fiar.quant import FP8
 
 # Where each has its two matrices.
 _GEMMS: dict[Any, slice] = {
@@ -33,11 +35,20 @@ _GEMMS: dict[Any, slice] = {
 _VIEWS = *RESHAPES, aten.permute.default, aten.expand.default
 
 
+class Layer(NamedTuple):
+    """The fields of operators.Layer."""
+
+    weight: Node | None = None
+    bias: Node | None = None
+    x_scales: Node | None = None
+    weight_scales: Node | None = None
+    fast_accum: bool = False
+
+
 class Linear(NamedTuple):
     node: Node
     x: Node
-    weight: Node  # [n, k]
-    bias: Node | None
+    layer: Layer
 
 
 def has_gemm(x: torch.Tensor) -> bool:
@@ -56,15 +67,15 @@ def join_linears(call: Node) -> bool:
         return False
     (linear, unused), before = after, _linear_before(x)
     with graph.inserting_before(call):
-        for stored in filter(None, (linear.weight, linear.bias)):
-            if stored > call:
+        for stored in linear.layer:
+            if isinstance(stored, Node) and stored > call:
                 call.prepend(stored)
-        first: tuple[Node | None, ...] = x, None, None
+        first = x, *Layer()
         if before and not _mutates_between(before[0].node, call):
             shape = [*insert_shape(x)[:-1], insert_shape(before[0].x)[-1]]
-            first = insert(graph, aten.reshape.default, before[0].x, shape), *before[0][2:]
+            first = insert(graph, aten.reshape.default, before[0].x, shape), *before[0].layer
             unused += before[1]
-        operands = *first, *norm, linear.weight, linear.bias, group_name
+        operands = *first, *norm, *linear.layer, value(x).dtype, group_name
         joined = insert(graph, GROUP_SUM_RMSNORM_LINEAR, *operands)
         product, added = (insert(graph, operator.getitem, joined, index) for index in (0, 1))
         rows = insert(graph, aten.reshape.default, product, [-1, insert_shape(product)[-1]])
@@ -77,15 +88,21 @@ def join_linears(call: Node) -> bool:
 
 
 def _linear_after(normed: Node) -> tuple[Linear, list[Node]] | None:
-    """With the nodes from `normed` to it, of which each has one user."""
-    path = [normed]
-    while len(path[-1].users) == 1:
-        path += path[-1].users
-        if not is_call(path[-1], *RESHAPES):
-            linear = _read_linear(path[-1])
-            fits = linear and linear.x is path[-2] and _same_last_size(linear.x, normed)
-            return (linear, path) if linear and fits else None
-    return None
+    """With the nodes from `normed` to it, which nothing else reads."""
+    path, readers = [normed], set()
+    for node in path:
+        path += (user for user in node.users if is_call(user, *STEPS) and user not in path)
+        readers |= {user for user in node.users if user not in path}
+    if len(readers) != 1 or not (linear := _read_linear(*readers)):
+        return None
+    if value(linear.node).dtype != value(normed).dtype or not _same_last_size(linear.x, normed):
+        return None
+    if scales := linear.layer.x_scales:
+        fits, scales = quantises(normed, linear.x, scales), unchanged(scales)
+        layer = linear.layer._replace(x_scales=scales if is_stored(scales) else None)
+    else:
+        fits, layer = unchanged(linear.x) is normed, linear.layer
+    return (linear._replace(layer=layer), [*path, linear.node]) if fits else None
 
 
 def _linear_before(x: Any) -> tuple[Linear, list[Node]] | None:
@@ -99,18 +116,42 @@ def _linear_before(x: Any) -> tuple[Linear, list[Node]] | None:
 
 
 def _read_linear(node: Node) -> Linear | None:
-    """As `F.linear` is traced, with a weight and a bias that the graph does not compute."""
-    if not is_call(node, aten.mm.default, aten.addmm.default):
+    """As `F.linear` or `torch._scaled_mm` is traced, with a weight that is not computed."""
+    given: Any = node.args
+    if is_call(node, aten.mm.default, aten.addmm.default):
+        bias, x, transposed = given if len(given) == 3 else (None, given[0], given[1])
+        layer = Layer(bias=bias)
+    elif is_call(node, aten._scaled_mm.default):
+        x, transposed, x_scales, weight_scales = given[:4]
+        bias, fast_accum = next(iter(given[4:]), None), given[7:] == (True,)
+        if not _has_fiars_format(x, transposed, x_scales, weight_scales):
+            return None
+        layer = Layer(None, bias, x_scales, _stored(weight_scales), fast_accum)
+    else:
         return None
-    arguments: Any = (None, *node.args)
-    bias, x, transposed = arguments[-3:]
     if not (is_call(transposed, aten.permute.default) and list(transposed.args[1]) == [1, 0]):
         return None
     weight = transposed.args[0]
-    if not all(is_stored(tensor) for tensor in filter(None, (weight, bias))):
+    if not (is_stored(weight) and value(node).is_contiguous()):
+        return None
+    if bias and not (is_stored(bias) and value(bias).dtype == value(node).dtype):
         return None
     fits = bias is None or has_shape(bias, value(weight).shape[:1])
-    return Linear(node, x, weight, bias) if fits and value(node).is_contiguous() else None
+    return Linear(node, x, layer._replace(weight=weight)) if fits else None
+
+
+def _has_fiars_format(x: Node, transposed: Node, x_scales: Node, weight_scales: Node) -> bool:
+    """e4m3, with one float32 scale each, or one for each token and each channel."""
+    shapes = {x_scales: (value(x).shape[0], 1), weight_scales: (1, value(transposed).shape[1])}
+    return (
+        value(x).dtype == value(transposed).dtype == FP8
+        and _stored(weight_scales) is not None
+        and all(
+            value(scales).dtype == torch.float32
+            and (has_shape(scales, shape) or has_shape(scales, [1] * value(scales).ndim))
+            for scales, shape in shapes.items()
+        )
+    )
 
 
 def _same_last_size(first: Node, second: Node) -> bool:

@@ -5,8 +5,9 @@ that did not and one that is not compiled at all meet on the same route.
 """
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch._C._distributed_c10d import _resolve_process_group
@@ -19,6 +20,7 @@ from fiar.fusion.nodes import SUM, WAIT
 from fiar.gemm.linear import Gemm
 from fiar.patterns.pattern import Pattern
 from fiar.patterns.rmsnorm import RmsNorm
+from fiar.quant import FP8PerToken, FP8Static, FP8Weight, Quantised
 from fiar.runtime.lowering import lower_as_collectives
 from fiar.runtime.ops import define
 
@@ -65,28 +67,61 @@ def _sum_rmsnorm(
     return functional.rms_norm(added.float(), gain.shape, gain, eps).to(x.dtype), added
 
 
-def _sum_rmsnorm_linear(
-    x: Tensor, first_weight: Tensor | None, first_bias: Tensor | None, *others: Any
-) -> tuple[Tensor, Tensor]:
-    """With a `first_weight`, this rank's part of the sum is that linear layer's result for `x`."""
-    *norm, linear_weight, bias, group_name = others
-    weight, residual, eps, eps_tensor, weight_bias = norm
+class Layer(NamedTuple):
+    """A linear layer. Behind the norm, an FP8 one without `x_scales` quantises per token."""
+
+    weight: Any  # [n, k]
+    bias: Tensor | None
+    x_scales: Any
+    weight_scales: Tensor | None
+    fast_accum: bool
+
+    @property
+    def quantiser(self) -> Any:
+        return FP8PerToken() if self.x_scales is None else FP8Static(self.x_scales.view(1))
+
+    def fiar_weight(self, quantiser: Any = None) -> Tensor | FP8Weight:
+        scales = self.weight_scales
+        return self.weight if scales is None else FP8Weight(self.weight, scales.view(-1), quantiser)
+
+    def in_torch(self, x: Tensor, dtype: torch.dtype) -> Tensor:
+        if self.weight_scales is None:
+            return functional.linear(x, self.weight, self.bias)
+        scales = self.x_scales.view(-1, 1), self.weight_scales.view(1, -1)
+        operands = x.view(-1, x.shape[-1]), self.weight.T, *scales, self.bias
+        rows = torch._scaled_mm(*operands, out_dtype=dtype, use_fast_accum=self.fast_accum)
+        return rows.view(*x.shape[:-1], len(self.weight))
+
+
+def _sum_rmsnorm_linear(x: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
+    """If the first layer has a weight, this rank's part of the sum is its result for `x`."""
+    first, second, (dtype, group_name) = Layer(*others[:5]), Layer(*others[10:15]), others[15:]
+    weight, residual, eps, eps_tensor, weight_bias = others[5:10]
     eps = eps if eps_tensor is None else float(eps_tensor)
-    like = x.new_empty((*x.shape[:-1], len(weight)))
+    quantiser = None if second.weight_scales is None else second.quantiser
+    like = x.new_empty((*x.shape[:-1], len(weight)), dtype=dtype)
     redirection = _find_taker(like, group_name)
-    if (
-        redirection
-        and _fuses(redirection, like, weight, eps)
-        and _runs_gemms(redirection, x, weight, first_bias, linear_weight, bias)
-    ):
-        part = x if first_weight is None else Gemm(x, first_weight, first_bias)
+    if redirection and not _fuses(redirection, like, weight, eps):
+        redirection = None
+    if redirection and _runs_gemms(redirection, x, weight, *first[:4], *second[:4]):
+        part: Any = x if first.weight_scales is None else Quantised(x, first.x_scales)
+        if first.weight is not None:
+            part = Gemm(part, first.fiar_weight(), first.bias, dtype=dtype)
+        norm = residual, eps, weight_bias
         return redirection.ar.all_reduce_rmsnorm_linear(
-            part, weight, linear_weight, residual, eps, weight_bias, bias=bias
+            part, weight, second.fiar_weight(quantiser), *norm, bias=second.bias
         )
-    if first_weight is not None:
-        x = functional.linear(x, first_weight, first_bias)
-    normed, added = _sum_rmsnorm(x, weight, residual, eps, None, weight_bias, None, group_name)
-    return functional.linear(normed, linear_weight, bias), added
+    if first.weight is not None:
+        x = first.in_torch(x, dtype)
+    added: Any
+    if redirection and quantiser:
+        x, *scales, added, _ = redirection.ar.all_reduce_rmsnorm_quant(
+            x, weight, quantiser, residual, eps, weight_bias
+        )
+    else:
+        x, added = _sum_rmsnorm(x, weight, residual, eps, None, weight_bias, None, group_name)
+        x, *scales = quantiser.reference(x) if quantiser else (x,)
+    return second._replace(x_scales=(*scales, second.x_scales)[0]).in_torch(x, dtype), added
 
 
 def _runs_gemms(redirection: Redirection, x: Tensor, *others: Tensor | None) -> bool:
@@ -103,8 +138,9 @@ def _runs_gemms(redirection: Redirection, x: Tensor, *others: Tensor | None) -> 
 
 
 def _fake_linear(x: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
-    n, hidden = others[-3].shape
-    return x.new_empty((*x.shape[:-1], n)), x.new_empty((*x.shape[:-1], hidden))
+    (n, hidden), dtype = others[10].shape, others[15]
+    product = x.new_empty((*x.shape[:-1], n), dtype=dtype)
+    return product, product.new_empty((*x.shape[:-1], hidden))
 
 
 def _fuses(redirection: Redirection, x: Tensor, weight: Tensor, eps: float) -> bool:
@@ -130,9 +166,11 @@ GROUP_SUM_RMSNORM = define(
 )
 GROUP_SUM_RMSNORM_LINEAR = define(
     "group_all_reduce_rmsnorm_linear",
-    "(Tensor x, Tensor? first_weight, Tensor? first_bias, Tensor weight, Tensor? residual, "
-    "float eps, Tensor? eps_tensor, float weight_bias, Tensor linear_weight, Tensor? bias, "
-    "str group_name) -> (Tensor, Tensor)",
+    "(Tensor x, Tensor? first_weight, Tensor? first_bias, Tensor? first_x_scales, "
+    "Tensor? first_weight_scales, bool first_fast_accum, "
+    "Tensor weight, Tensor? residual, float eps, Tensor? eps_tensor, float weight_bias, "
+    "Tensor linear_weight, Tensor? bias, Tensor? x_scales, Tensor? weight_scales, bool fast_accum, "
+    "ScalarType dtype, str group_name) -> (Tensor, Tensor)",
     _sum_rmsnorm_linear,
     _fake_linear,
 )

@@ -1,5 +1,6 @@
 """Whole compilations, on real ranks."""
 
+import math
 from unittest import mock
 
 import pytest
@@ -8,8 +9,9 @@ import torch.distributed as dist
 from torch._dynamo.utils import counters
 
 import fiar.fusion
+from fiar.gemm import kernel, tuning
 from fiar.runtime.routing_table import Band
-from tests.fusion import layers
+from tests.fusion import fp8, layers
 from tests.fusion.models import Block, assert_close, llama, operands, summed
 from tests.support.ranks import run_ranks
 
@@ -151,6 +153,34 @@ def in_cuda_graphs(group):
             assert_close(results, model(x, residual))
         ar.check()
     return was_replayed, fusion.reports[0].fused
+
+
+def linear_layers_in_a_graph(group, quantise):
+    """Whether fiar's GEMM is the faster depends on the GPU, so it is made to be."""
+    skip_the_cache()
+    tuning._MARGIN_US = -math.inf
+    with fiar.AllReduce(group, [fiar.Demand(HIDDEN, 8)]) as ar, torch.no_grad():
+        model, x, residual = fp8.sublayer(quantise, HIDDEN, "cuda", seed=group.rank())
+        fusion = fiar.fusion.enable(ar)
+        compiled, graph = torch.compile(model, fullgraph=True), torch.cuda.CUDAGraph()
+        for _ in range(2):  # the first times fiar's GEMM, and the second runs torch's
+            fp8.assert_close(compiled(x, residual), model(x, residual))
+        spy = mock.patch.object(kernel, "launch", wraps=kernel.launch)
+        with spy as launch, torch.cuda.graph(graph):
+            results = compiled(x, residual)
+        x.neg_()
+        graph.replay()
+        fp8.assert_close(results, model(x, residual))
+        ar.check()
+    return fusion.reports[0].linear, launch.call_count
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("quantise", [None, fp8.static, fp8.per_token])
+def test_linear_layers_on_a_gpu(quantise):
+    env = {"TORCHINDUCTOR_COMPILE_THREADS": "1"}
+    results = run_ranks(2, linear_layers_in_a_graph, quantise, device="cuda", env=env)
+    assert results == [(1, 2)] * 2
 
 
 @pytest.mark.gpu

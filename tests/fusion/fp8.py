@@ -49,14 +49,17 @@ class Linear(torch.nn.Module):
 def sublayer(quantise, hidden=64, device="cpu", seed=0):
     """A model of two linear layers around a sum and a norm, with its x and its residual."""
     torch.manual_seed(seed)
-    down, up = Linear(quantise, 32, hidden).to(device), Linear(quantise, hidden, 48).to(device)
+    down, up = (
+        Linear(quantise, 2 * hidden, hidden).to(device),
+        Linear(quantise, hidden, 48).to(device),
+    )
     weight = (0.5 + torch.rand(hidden)).to(device, torch.bfloat16)
 
     def model(x, residual):
         normed, residual = layers.as_gpt_fast(down(x), residual, weight)
         return up(normed), residual
 
-    return model, *(torch.randn(2, 3, k).to(device, torch.bfloat16) for k in (32, hidden))
+    return model, *(torch.randn(2, 3, k).to(device, torch.bfloat16) for k in (2 * hidden, hidden))
 
 
 def assert_close(results, expected):

@@ -24,7 +24,7 @@ from benchmarks.decode_step.engine import MAX_TOKENS, MODELS, WEIGHTS, Measureme
 
 ROUNDS = 3
 # Of the final hidden states' norm. FP8 turns a difference of one bf16 rounding into one of its own.
-TOLERANCES = {"bf16": 0.05, "fp8": 0.25, "fp8-static": 0.25}
+TOLERANCES = dict.fromkeys(WEIGHTS, 0.25) | {"bf16": 0.05}
 LEFT_OUT = """\
 Left out:
 - NVLink. Each hop is a pause of {wire_us:g} us inside fiar's kernel. FlashInfer's cannot pause, so

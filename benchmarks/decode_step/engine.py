@@ -35,7 +35,12 @@ MODELS: dict[str, dict[str, Any]] = {
         "vocab_size": 151936,
     },
 }
-WEIGHTS = {"bf16": None, "fp8": "dynamic", "fp8-static": "static"}  # the activations' scales
+WEIGHTS: dict[str, dict[str, Any]] = {  # each one's part of a quantization_config
+    "bf16": {},
+    "fp8": {"activation_scheme": "dynamic"},
+    "fp8-static": {"activation_scheme": "static"},
+    "fp8-block": {"activation_scheme": "dynamic", "weight_block_size": [128, 128]},
+}
 _ENVIRONMENT = {
     "VLLM_NO_USAGE_STATS": "1",
     "HF_HUB_OFFLINE": "1",
@@ -111,8 +116,8 @@ def engine_arguments(setup: Setup, folder: Path) -> dict[str, Any]:
         routers = [f"model.layers.{index}.mlp.gate" for index in range(setup.layers)]
         config["quantization_config"] = {
             "quant_method": "fp8",
-            "activation_scheme": scheme,
             "ignored_layers": routers if "num_experts" in config else [],
+            **scheme,
         }
     folder.mkdir(parents=True)
     (folder / "config.json").write_text(json.dumps(config))

@@ -191,8 +191,8 @@ def _claim_peers(original: Any, group: Any, args: Any, kwargs: Any) -> None:
 def _initialise(original: Any, _: Any, args: Any, kwargs: Any) -> None:
     """vLLM's dummy weights are so small that no layer would show in the results."""
     tensor, name = args[0].data, kwargs["name"]
-    if name.endswith(("weight_scale", "input_scale")):
-        tensor.fill_(_WEIGHT_SCALE if name.endswith("weight_scale") else _INPUT_SCALE)
+    if name.endswith(("weight_scale", "weight_scale_inv", "input_scale")):
+        tensor.fill_(_INPUT_SCALE if name.endswith("input_scale") else _WEIGHT_SCALE)
     elif not name.endswith("weight"):
         original(*args, **kwargs)
     elif tensor.ndim == 1:

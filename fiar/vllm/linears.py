@@ -46,7 +46,7 @@ def adopt(model: Module, hidden_sizes: set[int], choices: GroupChoices, *, is_fo
 
 
 def _adopt_layer(layer: Any, precedes_call: bool, is_forced: bool, choices: GroupChoices) -> None:
-    owner, method, hook, stock = _find_gemm(layer)
+    owner, method, hook, stock = _find_gemm(layer, precedes_call)
     shape = getattr(getattr(layer, "weight", None), "shape", ())
     name = f"{type(owner).__name__} {list(shape)} {layer.params_dtype}"
     name += " bias" * layer.has_bias + " row" * precedes_call
@@ -56,16 +56,26 @@ def _adopt_layer(layer: Any, precedes_call: bool, is_forced: bool, choices: Grou
         setattr(owner, method, partial(hook, name))
 
 
-def _find_gemm(layer: Any) -> tuple[Any, str, Callable[..., Tensor] | None, Any]:
+def _find_gemm(
+    layer: Any, precedes_call: bool
+) -> tuple[Any, str, Callable[..., Tensor] | None, Any]:
     """The object and method that multiply for `layer`, their replacement, and vLLM's GEMM."""
     from vllm.model_executor.kernels.linear.fp8.base import Fp8LinearKernel
-    from vllm.model_executor.kernels.linear.fp8.block_base import Fp8BlockLinearKernel
+    from vllm.model_executor.kernels.linear.fp8.block_base import (
+        Fp8BlockDynamicLinearKernel,
+        Fp8BlockLinearKernel,
+    )
     from vllm.model_executor.layers.linear import UnquantizedLinearMethod
 
     method = layer.quant_method
     if type(method) is UnquantizedLinearMethod:  # a subclass has a GEMM of its model's own
         return method, "apply", _apply, partial(_stock_plain, method._gemm_impl, layer)
-    for gemm in vars(getattr(layer, "scheme", None) or method).values():
+    scheme = getattr(layer, "scheme", None) or method
+    for name, gemm in vars(scheme).items():
+        if isinstance(gemm, Fp8BlockDynamicLinearKernel) and not precedes_call:
+            # Hopper's default quantises inside its op. Its half for large batches, DeepGEMM, takes
+            # any batch and lets the quantiser join the call. Before a call the default is faster.
+            setattr(scheme, name, gemm := gemm.fallback)
         if isinstance(gemm, Fp8BlockLinearKernel) and gemm.apply_input_quant:
             hook = partial(_apply_block_scaled_mm, dtype=gemm.config.out_dtype)
             return gemm, "apply_block_scaled_mm", hook, partial(_stock_block, gemm)

@@ -217,6 +217,7 @@ if _RELEASE >= [0, 36]:
                     *("self", "A", "B", "out_dtype", "As", "Bs", "bias", "output_shape"),
                 ),
                 using(f"{_FP8}.block_base", "Fp8BlockLinearKernel", "apply_input_quant"),
+                using(f"{_FP8}.block_base", "Fp8BlockDynamicLinearKernel", "fallback"),
                 exactly(
                     f"{_FP8}.block_base",
                     "Fp8BlockLinearKernel.apply_block_scaled_mm",

@@ -120,6 +120,11 @@ CASES = {
             linear_backend="triton",
             passes_off=("fuse_norm_quant", "fuse_act_quant"),
         ),
+        # On Hopper, vLLM's own choice of GEMM has the quantiser inside.
+        Case(
+            *("block-fp8-auto", 2, models.qwen3_block_fp8, 2048, None, ("fp8-group",), "fp8"),
+            linear_backend="auto",
+        ),
         # Here it is written out in torch.
         Case("token-fp8", 2, models.qwen3_token_fp8, 2048, None, ("fp8-token",), "fp8"),
     )

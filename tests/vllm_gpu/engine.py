@@ -23,6 +23,7 @@ _ENVIRONMENT = {
     "NCCL_IB_DISABLE": "1",
     "VLLM_ALLREDUCE_USE_SYMM_MEM": "0",  # it needs a GPU per rank
     "VLLM_USE_FLASHINFER_SAMPLER": "0",
+    "VLLM_DEEP_GEMM_WARMUP": "skip",  # it would compile a kernel for every batch size
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # one process fewer, and the same batches in each run
     "OMP_NUM_THREADS": "1",
     "PYTHONUNBUFFERED": "1",

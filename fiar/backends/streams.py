@@ -1,7 +1,9 @@
 """CUDA streams and graph capture."""
 
 import ctypes
+import gc
 from collections.abc import Callable
+from contextlib import ExitStack
 
 import torch
 
@@ -19,13 +21,14 @@ def capture(
     body: Callable[[], object], stream: torch.cuda.Stream | None = None
 ) -> torch.cuda.CUDAGraph:
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.stream(stream or torch.cuda.Stream()):
+    with torch.cuda.stream(stream or torch.cuda.Stream()), ExitStack() as on_exit:
+        if gc.isenabled():  # freeing another graph would invalidate the capture
+            gc.disable()
+            on_exit.callback(gc.enable)
         # torch.cuda.graph would also empty the allocator's cache. Other threads may go on.
         graph.capture_begin(capture_error_mode="thread_local")
-        try:
-            body()
-        finally:
-            graph.capture_end()
+        on_exit.callback(graph.capture_end)
+        body()
     return graph
 
 

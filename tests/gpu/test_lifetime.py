@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 
 import fiar
+from fiar.backends.streams import capture
 from tests.support.ranks import run_ranks
 
 pytestmark = pytest.mark.gpu
@@ -91,3 +92,17 @@ def every_case(group):
 
 def test_streams_graphs_and_closing():
     run_ranks(2, every_case, device="cuda")
+
+
+def test_no_graph_is_collected_during_a_capture():
+    x = torch.zeros(1, device="cuda")
+    held = [[capture(lambda: x.add_(1))]]
+    held[0].append(held[0])
+
+    def body():
+        held.clear()  # only the collector can free that graph now
+        x.add_(len([[] for _ in range(300_000)]))
+
+    gc.collect()
+    capture(body).replay()
+    assert (x.item(), gc.isenabled()) == (300_000, True)

@@ -14,6 +14,7 @@ import torch.distributed as dist
 
 from fiar.allreduce import AllReduce
 from fiar.backends.cuda_variants import build_ahead
+from fiar.backends.streams import capture
 from fiar.bench.cases import PatternCase, is_exact, without_warnings
 from fiar.capacity import Demand
 from fiar.capacity.layouts import DEFAULT_ONESHOT_LIMIT_BYTES
@@ -130,10 +131,8 @@ class _Lane:
         return torch.cuda.stream(self.stream) if self.stream else nullcontext()
 
     def capture(self, order: Sequence[int]) -> None:
-        self.graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(self.graph, stream=self.stream):
-            for index in order:
-                self.trials[index].run()
+        torch.cuda.synchronize()  # a replay cannot wait for the calls made so far
+        self.graph = capture(lambda: [self.trials[index].run() for index in order], self.stream)
 
 
 def _add_halves(lanes: Sequence[_Lane], hidden: int) -> None:

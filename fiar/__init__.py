@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from fiar.patterns.hyper_connection import HyperConnection
     from fiar.patterns.moe_finalize import MoEFinalize
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "AllReduce",
     "Demand",

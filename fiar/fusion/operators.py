@@ -101,7 +101,7 @@ def _sum_rmsnorm_linear(x: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
     quantiser = None if second.weight_scales is None else second.quantiser
     like = x.new_empty((*x.shape[:-1], len(weight)), dtype=dtype)
     redirection = _find_taker(like, group_name)
-    if redirection and not _fuses(redirection, like, weight, eps):
+    if redirection and not _fuses(redirection, like, weight, eps, quantiser):
         redirection = None
     if redirection and _runs_gemms(redirection, x, weight, *first[:4], *second[:4]):
         part: Any = x if first.weight_scales is None else Quantised(x, first.x_scales)
@@ -143,11 +143,14 @@ def _fake_linear(x: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
     return product, product.new_empty((*x.shape[:-1], hidden))
 
 
-def _fuses(redirection: Redirection, x: Tensor, weight: Tensor, eps: float) -> bool:
-    """The routing table may prefer one backend for a norm, and another for a plain sum."""
+def _fuses(
+    redirection: Redirection, x: Tensor, weight: Tensor, eps: float, quantiser: Any = None
+) -> bool:
+    """The routing table may prefer one backend for a norm or a quantiser, and another for a sum."""
     runner = redirection.ar._runner
-    call = runner.calls.get((x.shape, x.dtype, weight.dtype))  # as all_reduce_rmsnorm keeps it
-    route = (call or runner.look_up(Pattern.of(x, RmsNorm(weight)))).route
+    key = x.shape, x.dtype, weight.dtype  # as all_reduce_rmsnorm keeps its call
+    call = None if quantiser else runner.calls.get(key)
+    route = (call or runner.look_up(Pattern.of(x, RmsNorm(weight), quantiser, not quantiser))).route
     return 0 <= eps < math.inf and route == redirection.route(x.shape, x.dtype)
 
 

@@ -9,6 +9,7 @@ import fiar.fusion
 from fiar import quant
 from fiar.fusion import Report, linears, operators
 from fiar.quant import FP8
+from fiar.runtime.routing_table import Band
 from tests.fusion import fp8
 from tests.fusion.compiling import without_the_cpp_compiler
 
@@ -49,6 +50,20 @@ def test_both_layers_and_the_quantiser_join_the_call(ar, monkeypatch, quantise, 
     part, _, weight, *_ = joined.call_args.args
     assert (type(part.x), type(weight.quantiser)) == (quant.Quantised, quantiser)
     fp8.assert_close(compiled(*inputs), expected)  # with the sums handed back to torch
+
+
+def test_a_quantiser_with_a_route_of_its_own_leaves_the_sum_on_the_usual_one(ar, monkeypatch):
+    """That is where a rank that is not compiled waits."""
+    model, *inputs = fp8.sublayer(fp8.per_token)
+    expected = model(*inputs)
+    monkeypatch.setattr(ar._runner, "calls", {})
+    monkeypatch.setitem(
+        ar.routing_table.bands, "fp8-token", [Band(1 << 30, ("collective", "host"))]
+    )
+    before = ar.stats()["collective"]
+    with fiar.fusion.enable(ar):
+        fp8.assert_close(torch.compile(model, backend=without_the_cpp_compiler)(*inputs), expected)
+    assert ar.stats()["collective"] == before
 
 
 def with_a_bound(x, _):

@@ -15,11 +15,13 @@ from fiar.fusion.nodes import (
     is_call,
     is_collective,
     is_mutation,
+    is_one_number,
     is_stored,
     replace,
+    same_last_size,
     value,
 )
-from fiar.fusion.operators import GROUP_SUM_RMSNORM_LINEAR
+from fiar.fusion.operators import GROUP_SUM_RMSNORM_LINEAR, Layer
 from fiar.fusion.quantisers import STEPS, quantises, unchanged
 from fiar.gemm.kernel import capability_of
 from fiar.quant import FP8
@@ -33,16 +35,6 @@ _GEMMS: dict[Any, slice] = {
     aten._scaled_mm.default: slice(0, 2),
 }
 _VIEWS = *RESHAPES, aten.permute.default, aten.expand.default
-
-
-class Layer(NamedTuple):
-    """The fields of operators.Layer."""
-
-    weight: Node | None = None
-    bias: Node | None = None
-    x_scales: Node | None = None
-    weight_scales: Node | None = None
-    fast_accum: bool = False
 
 
 class Linear(NamedTuple):
@@ -95,7 +87,7 @@ def _linear_after(normed: Node) -> tuple[Linear, list[Node]] | None:
         readers |= {user for user in node.users if user not in path}
     if len(readers) != 1 or not (linear := _read_linear(*readers)):
         return None
-    if value(linear.node).dtype != value(normed).dtype or not _same_last_size(linear.x, normed):
+    if value(linear.node).dtype != value(normed).dtype or not same_last_size(linear.x, normed):
         return None
     if scales := linear.layer.x_scales:
         fits, scales = quantises(normed, linear.x, scales), unchanged(scales)
@@ -112,7 +104,7 @@ def _linear_before(x: Any) -> tuple[Linear, list[Node]] | None:
     linear = _read_linear(path[-1])
     readers = [user for node in path for user in node.users if not is_call(user, aten.sym_size.int)]
     is_private = len(readers) == len(path)
-    return (linear, path) if linear and is_private and _same_last_size(linear.node, x) else None
+    return (linear, path) if linear and is_private and same_last_size(linear.node, x) else None
 
 
 def _read_linear(node: Node) -> Linear | None:
@@ -148,14 +140,10 @@ def _has_fiars_format(x: Node, transposed: Node, x_scales: Node, weight_scales: 
         and _stored(weight_scales) is not None
         and all(
             value(scales).dtype == torch.float32
-            and (has_shape(scales, shape) or has_shape(scales, [1] * value(scales).ndim))
+            and (has_shape(scales, shape) or is_one_number(scales))
             for scales, shape in shapes.items()
         )
     )
-
-
-def _same_last_size(first: Node, second: Node) -> bool:
-    return has_shape(first, (*value(first).shape[:-1], value(second).shape[-1]))
 
 
 def _mutates_between(node: Node, last: Node) -> bool:

@@ -78,6 +78,14 @@ def has_shape(node: Any, shape: Any) -> bool:
     return isinstance(tensor, torch.Tensor) and statically_known_true(sym_eq(tensor.shape, shape))
 
 
+def same_last_size(first: Node, second: Node) -> bool:
+    return has_shape(first, (*value(first).shape[:-1], value(second).shape[-1]))
+
+
+def is_one_number(node: Node) -> bool:
+    return has_shape(node, [1] * value(node).ndim)
+
+
 def other_operand(node: Node, operand: Node) -> Any:
     return node.args[1] if node.args[0] is operand else node.args[0]
 

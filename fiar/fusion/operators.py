@@ -18,6 +18,7 @@ from fiar.capacity.layouts import GEMM_MAX_TOKENS
 from fiar.eager.redirection import Redirection, find_redirection
 from fiar.fusion.nodes import SUM, WAIT
 from fiar.gemm.linear import Gemm
+from fiar.gemm.operands import quantise
 from fiar.patterns.pattern import Pattern
 from fiar.patterns.rmsnorm import RmsNorm
 from fiar.quant import FP8PerToken, FP8Static, FP8Weight, Quantised
@@ -68,60 +69,58 @@ def _sum_rmsnorm(
 
 
 class Layer(NamedTuple):
-    """A linear layer. Behind the norm, an FP8 one without `x_scales` quantises per token."""
+    """A linear layer's arguments: tensors here, and their nodes in the pass."""
 
-    weight: Any  # [n, k]
-    bias: Tensor | None
-    x_scales: Any
-    weight_scales: Tensor | None
-    fast_accum: bool
+    weight: Any = None  # [n, k]
+    bias: Any = None
+    x_scales: Any = None
+    weight_scales: Any = None
+    fast_accum: bool = False
 
     @property
-    def quantiser(self) -> Any:
+    def quantiser(self) -> FP8Static | FP8PerToken | None:
+        """Of the layer behind the norm, whose `x_scales` is given only if it is static."""
+        if self.weight_scales is None:
+            return None
         return FP8PerToken() if self.x_scales is None else FP8Static(self.x_scales.view(1))
 
     def fiar_weight(self, quantiser: Any = None) -> Tensor | FP8Weight:
         scales = self.weight_scales
         return self.weight if scales is None else FP8Weight(self.weight, scales.view(-1), quantiser)
 
-    def in_torch(self, x: Tensor, dtype: torch.dtype) -> Tensor:
-        if self.weight_scales is None:
+    def in_torch(self, x: Tensor | Quantised, dtype: torch.dtype) -> Tensor:
+        if not isinstance(x, Quantised):
             return functional.linear(x, self.weight, self.bias)
-        scales = self.x_scales.view(-1, 1), self.weight_scales.view(1, -1)
-        operands = x.view(-1, x.shape[-1]), self.weight.T, *scales, self.bias
+        scales = x.scales.view(-1, 1), self.weight_scales.view(1, -1)
+        operands = x.values.view(-1, x.values.shape[-1]), self.weight.T, *scales, self.bias
         rows = torch._scaled_mm(*operands, out_dtype=dtype, use_fast_accum=self.fast_accum)
-        return rows.view(*x.shape[:-1], len(self.weight))
+        return rows.view(*x.values.shape[:-1], len(self.weight))
 
 
-def _sum_rmsnorm_linear(x: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
+def _sum_rmsnorm_linear(x: Tensor, *others: Any) -> tuple[Tensor, Any]:
     """If the first layer has a weight, this rank's part of the sum is its result for `x`."""
     first, second, (dtype, group_name) = Layer(*others[:5]), Layer(*others[10:15]), others[15:]
     weight, residual, eps, eps_tensor, weight_bias = others[5:10]
     eps = eps if eps_tensor is None else float(eps_tensor)
-    quantiser = None if second.weight_scales is None else second.quantiser
+    norm, quantiser = (residual, eps, weight_bias), second.quantiser
     like = x.new_empty((*x.shape[:-1], len(weight)), dtype=dtype)
     redirection = _find_taker(like, group_name)
     if redirection and not _fuses(redirection, like, weight, eps, quantiser):
         redirection = None
+    given = x if first.weight_scales is None else Quantised(x, first.x_scales)
     if redirection and _runs_gemms(redirection, x, weight, *first[:4], *second[:4]):
-        part: Any = x if first.weight_scales is None else Quantised(x, first.x_scales)
-        if first.weight is not None:
-            part = Gemm(part, first.fiar_weight(), first.bias, dtype=dtype)
-        norm = residual, eps, weight_bias
+        gemm = Gemm(given, first.fiar_weight(), first.bias, dtype=dtype)
+        part = x if first.weight is None else gemm
         return redirection.ar.all_reduce_rmsnorm_linear(
             part, weight, second.fiar_weight(quantiser), *norm, bias=second.bias
         )
     if first.weight is not None:
-        x = first.in_torch(x, dtype)
-    added: Any
+        x = first.in_torch(given, dtype)
     if redirection and quantiser:
-        x, *scales, added, _ = redirection.ar.all_reduce_rmsnorm_quant(
-            x, weight, quantiser, residual, eps, weight_bias
-        )
-    else:
-        x, added = _sum_rmsnorm(x, weight, residual, eps, None, weight_bias, None, group_name)
-        x, *scales = quantiser.reference(x) if quantiser else (x,)
-    return second._replace(x_scales=(*scales, second.x_scales)[0]).in_torch(x, dtype), added
+        quantised = redirection.ar.all_reduce_rmsnorm_quant(x, weight, quantiser, *norm)
+        return second.in_torch(quantised, dtype), quantised.residual
+    normed, added = _sum_rmsnorm(x, weight, residual, eps, None, weight_bias, None, group_name)
+    return second.in_torch(quantise(normed, quantiser) if quantiser else normed, dtype), added
 
 
 def _runs_gemms(redirection: Redirection, x: Tensor, *others: Tensor | None) -> bool:

@@ -6,9 +6,19 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from fiar.fusion.nodes import CAST, RESHAPES, aten, has_shape, is_call, is_stored, value
+from fiar.fusion.nodes import (
+    CAST,
+    RESHAPES,
+    aten,
+    has_shape,
+    is_call,
+    is_one_number,
+    is_stored,
+    same_last_size,
+    value,
+)
 from fiar.patterns.operand import DTYPES
-from fiar.quant import FP8
+from fiar.quant import FP8_MAX
 
 _DIV, _MUL, _RECIPROCAL = aten.div.Tensor, aten.mul.Tensor, aten.reciprocal.default
 _FLOOR, _CEILING = aten.clamp_min.default, aten.clamp_max.default
@@ -16,7 +26,6 @@ STEPS = (
     *(*RESHAPES, CAST, _DIV, _MUL, _RECIPROCAL),
     *(_FLOOR, _CEILING, aten.abs.default, aten.amax.default),
 )
-_FP8_MAX = torch.finfo(FP8).max
 _MAX_FLOOR = 1e-4  # of a scale or a row's largest value: it only keeps from dividing by zero
 
 
@@ -27,7 +36,7 @@ def quantises(normed: Node, values: Node, scales: Node) -> bool:
         return False
     quotient = unchanged(cast.args[0])
     while is_call(quotient, _FLOOR, _CEILING):
-        if quotient.args[1] != (_FP8_MAX if quotient.target is _CEILING else -_FP8_MAX):
+        if quotient.args[1] != (FP8_MAX if quotient.target is _CEILING else -FP8_MAX):
             return False
         quotient = unchanged(quotient.args[0])
     if not is_call(quotient, _DIV, _MUL):
@@ -36,10 +45,10 @@ def quantises(normed: Node, values: Node, scales: Node) -> bool:
     divisor = unchanged(factor)
     if quotient.target is _MUL:
         divisor = is_call(divisor, _RECIPROCAL) and unchanged(divisor.args[0])
-    if divisor is not scale or not _is_rows_of(rows, normed):
+    if divisor is not scale or unchanged(rows) is not normed or not same_last_size(rows, normed):
         return False
     if is_stored(scale):
-        return value(scale).dtype == torch.float32 and has_shape(scale, [1] * value(scale).ndim)
+        return value(scale).dtype == torch.float32 and is_one_number(scale)
     return has_shape(factor, (*value(rows).shape[:-1], 1)) and _is_per_token(scale, normed)
 
 
@@ -49,18 +58,13 @@ def _is_per_token(scale: Any, normed: Node) -> bool:
         return False
     largest = _unfloored(scale.args[0])
     return (
-        math.isclose(number, _FP8_MAX if scale.target is _DIV else 1 / _FP8_MAX)
+        math.isclose(number, FP8_MAX if scale.target is _DIV else 1 / FP8_MAX)
         and is_call(largest, aten.amax.default)
-        and has_shape(rows := largest.args[0], (*value(rows).shape[:-1], value(normed).shape[-1]))
+        and same_last_size(rows := largest.args[0], normed)
         and largest.args[1:2] in (([-1],), ([value(rows).ndim - 1],))
         and is_call(magnitudes := unchanged(rows), aten.abs.default)
         and unchanged(magnitudes.args[0]) is normed
     )
-
-
-def _is_rows_of(rows: Any, normed: Node) -> bool:
-    is_normed = unchanged(rows) is normed
-    return is_normed and has_shape(rows, (*value(rows).shape[:-1], value(normed).shape[-1]))
 
 
 def _unfloored(node: Any) -> Any:

@@ -66,7 +66,7 @@ def read_operands(x: Any, weight: Any, bias: Any = None, dtype: Any = None) -> O
     if weight_scales is None:
         return Operands(x, values, bias, None, None, dtype)
     if not isinstance(x, Quantised):
-        x = _quantise(x, quantiser_for("weight", weight))
+        x = quantise(x, quantiser_for("weight", weight))
     return Operands(x.values, values, bias, _read_x_scales(x), weight_scales, dtype)
 
 
@@ -130,7 +130,8 @@ def quantiser_for(name: str, weight: Any) -> FP8Quantiser | None:
     return FP8Group(SCALE_BLOCK) if has_groups and is_whole else FP8PerToken()
 
 
-def _quantise(x: Tensor, quantiser: Any) -> Quantised:
+def quantise(x: Tensor, quantiser: Any) -> Quantised:
+    """In torch."""
     quantiser.operands(Shape(x.shape, x.dtype))  # refuses a scale or a group that does not fit
     values, *scales = quantiser.reference(x)
     return Quantised(values, quantiser.scale if isinstance(quantiser, FP8Static) else scales[0])

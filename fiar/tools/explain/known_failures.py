@@ -1,4 +1,4 @@
-"""The tables in known_failures.toml, and what one line matches of them.
+"""The tables in known_failures.toml and log_patterns.toml, and what one line matches of them.
 
 RE2 tries all patterns in one pass, in time that is linear in the text whatever the text is.
 """
@@ -91,8 +91,9 @@ def _read_rows(rows: dict[str, dict[str, Any]]) -> list[KnownFailure]:
     return list(known.values())
 
 
-_TABLE = tomllib.loads(
-    files(__package__).joinpath("known_failures.toml").read_text(encoding="utf-8")
+_TABLE, _LOG = (
+    tomllib.loads(files(__package__).joinpath(name).read_text(encoding="utf-8"))
+    for name in ("known_failures.toml", "log_patterns.toml")
 )
 KNOWN_FAILURES = _read_rows(_TABLE["failure"])
 # Each with the row that stands for it where FlashInfer only warns.
@@ -102,12 +103,12 @@ CAPACITY_MESSAGES = [
     if known.message
 ]
 SWITCHES: dict[str, dict[str, str]] = _TABLE["switches"]
-ENGINES: dict[Engine, str] = _TABLE["engines"]
-SETTINGS: list[str] = _TABLE["settings"]
-LINGERING_PLACES: dict[str, str] = _TABLE["lingering_places"]
-PLACES: dict[str, str] = _TABLE["places"] | LINGERING_PLACES
-RECOVERY: dict[str, str] = _TABLE["recovery"]
-SYNTAX: dict[str, str] = _TABLE["syntax"]
+ENGINES: dict[Engine, str] = _LOG["engines"]
+SETTINGS: list[str] = _LOG["settings"]
+LINGERING_PLACES: dict[str, str] = _LOG["lingering_places"]
+PLACES: dict[str, str] = _LOG["places"] | LINGERING_PLACES
+RECOVERY: dict[str, str] = _LOG["recovery"]
+SYNTAX: dict[str, str] = _LOG["syntax"]
 
 # Each pattern of a failure, with its row and the place that it needs. The first that holds counts.
 RULES = [

@@ -74,7 +74,7 @@ def _find_gemm(
     for name, gemm in vars(scheme).items():
         if isinstance(gemm, Fp8BlockDynamicLinearKernel) and not precedes_call:
             # Hopper's default quantises inside its op. Its half for large batches, DeepGEMM, takes
-            # any batch and lets the quantiser join the call. Before a call the default is faster.
+            # any batch and lets the quantiser join the call. Before a call that gains nothing.
             setattr(scheme, name, gemm := gemm.fallback)
         if isinstance(gemm, Fp8BlockLinearKernel) and gemm.apply_input_quant:
             hook = partial(_apply_block_scaled_mm, dtype=gemm.config.out_dtype)
